@@ -1,0 +1,186 @@
+"""Where datasets come from: the built-in world, the paper's three, or a user's folder."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from data import (
+    JOINER,
+    SPLITS,
+    Cloze,
+    Clozes,
+    Dataset,
+    Example,
+    Splits,
+    Triple,
+    clozes_of,
+    parse_triple,
+    take,
+)
+from download import fetch_lines
+from errors import UserError
+from files import read_records
+from world import build_world
+
+WIKI_RELATIONS = (
+    "director, producer, composer, performer, editor, presenter, creator, publisher, "
+    "manufacturer, father, mother, spouse, child, sibling, country, country of citizenship, "
+    "country of origin, date of birth, date of death, place of birth, place of death, "
+    "place of burial, place of detention, cause of death, publication date, inception, "
+    "educated at, employer, occupation, award received, founded by, has part, student of, "
+    "doctoral advisor"
+).split(", ")
+
+
+def _authors_rows(root: Path, folder: str, split: str) -> Iterator[tuple[str, list[str], str]]:
+    """(origin, the question and what follows it, the answer) for each line."""
+    name = f"{folder}/RD_Oracle/{split}"
+    sources, targets = fetch_lines(root, f"{name}.source"), fetch_lines(root, f"{name}.target")
+    for number, (source, target) in enumerate(zip(sources, targets, strict=True), 1):
+        parts = [part.strip() for part in source.split("</s></s>")]
+        yield f"{root}/{name}.source, line {number}", parts, target.strip()
+
+
+def _wiki(root: Path, split: str) -> list[Example]:
+    examples = []
+    for origin, (question, *facts), answer in _authors_rows(root, "dataset_2wiki_0.1", split):
+        triples = tuple(filter(None, (parse_triple(fact, WIKI_RELATIONS) for fact in facts)))
+        examples.append(Example(question, tuple(facts), answer, triples, origin=origin))
+    return examples
+
+
+def _r4c(root: Path, split: str) -> list[Example]:
+    return [
+        Example(question, tuple(facts), answer, origin=origin)
+        for origin, (question, *facts), answer in _authors_rows(root, "dataset_r4c", split)
+    ]
+
+
+def _lot(root: Path, split: str) -> list[Example]:
+    chains = fetch_lines(root, f"dataset_lot/IP_single/{split}.target")
+    rows = zip(_authors_rows(root, "dataset_lot", split), chains, strict=True)
+    return [
+        Example(question, tuple(chain.strip().split(JOINER)), answer, (), hypernym, origin)
+        for (origin, (question, hypernym, _), answer), chain in rows
+    ]
+
+
+def _authors_clozes(root: Path, folder: str) -> Clozes:
+    sources = fetch_lines(root, f"{folder}/KE/train.source")
+    clozes: Clozes = {}
+    for source, fact in zip(sources, fetch_lines(root, f"{folder}/KE/train.target"), strict=True):
+        before, _, after = source.strip().partition("<mask>")
+        clozes.setdefault(fact.strip(), []).append(Cloze(before.rstrip(), after))
+    return clozes
+
+
+def _r4c_clozes(root: Path, splits: Splits) -> Clozes:
+    clozes = _authors_clozes(root, "dataset_r4c")
+    return {fact: clozes[fact] for fact in clozes_of(splits)}
+
+
+def _lot_clozes(root: Path, splits: Splits) -> Clozes:
+    """LoT's knowledge is grouped by subject and relation. Take the subjects that chains mention."""
+    facts = [fact.split() for fact in clozes_of(splits)]
+    openings = {" ".join(words[:i]) for words in facts for i in range(len(words))}
+    # A group's first cloze masks the relation, so the subject is what stands before the mask.
+    groups = _authors_clozes(root, "dataset_lot")
+    return {fact: forms for fact, forms in groups.items() if forms[0].before in openings}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    read: Callable[[Path, str], list[Example]]
+    steps: int
+    clozes: Callable[[Path, Splits], Clozes] = lambda root, splits: clozes_of(splits)
+
+
+CORPORA = {
+    "2wiki": Corpus(_wiki, steps=4),
+    "r4c": Corpus(_r4c, steps=4, clozes=_r4c_clozes),
+    "lot": Corpus(_lot, steps=2, clozes=_lot_clozes),
+}
+
+
+def tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def clean_text(value: object, what: str, origin: str) -> str:
+    if not isinstance(value, str):
+        raise UserError(f"{origin}: {what} must be text or a number")
+    if re.search(r"[\ud800-\udfff]", value):
+        raise UserError(f"{origin}: {what} has half of a \\u surrogate pair, which is not text")
+    if not value.strip():
+        raise UserError(f"{origin}: {what} is empty")
+    return tidy(value)
+
+
+def parse_example(origin: str, record: dict[str, Any]) -> Example:
+    for key in ("question", "facts", "answer"):
+        if key not in record:
+            raise UserError(f'{origin}: the key "{key}" is missing')
+    if not isinstance(record["facts"], list):
+        raise UserError(f'{origin}: "facts" must be a list of triples or sentences')
+    if not record["facts"]:
+        raise UserError(f'{origin}: the chain in "facts" is empty')
+    text = partial(clean_text, origin=origin)
+    facts, triples = [], []
+    for i, fact in enumerate(record["facts"], 1):
+        if isinstance(fact, str):
+            facts.append(text(fact, f"fact {i}"))
+        elif isinstance(fact, list) and len(fact) == 3:
+            parts = zip(fact, Triple._fields, strict=True)
+            triples.append(Triple(*(text(part, f"the {role} of fact {i}") for part, role in parts)))
+            facts.append(triples[-1].text)
+        else:
+            raise UserError(
+                f"{origin}: fact {i} is neither a sentence nor a triple [subject, relation, object]"
+            )
+    hypernym = text(record["lot_hypernym"], "lot_hypernym") if "lot_hypernym" in record else ""
+    if hypernym and len(facts) != 2:
+        raise UserError(f"{origin}: a row with lot_hypernym needs exactly two facts")
+    question, answer = (
+        text(record["question"], "the question"),
+        text(record["answer"], "the answer"),
+    )
+    return Example(question, tuple(facts), answer, tuple(triples), hypernym, origin)
+
+
+def read_examples(path: Path) -> list[Example]:
+    if not path.is_file():
+        raise UserError(
+            f"{path} is missing. A dataset has train.jsonl, valid.jsonl and test.jsonl."
+        )
+    # Numbers stay as they are written: 3.10 is not 3.1.
+    examples = [parse_example(*row) for row in read_records(path, parse_int=str, parse_float=str)]
+    if not examples:
+        raise UserError(f"{path}, line 1: the split is empty. It needs at least one question.")
+    return examples
+
+
+def load_split(name: str, split: str, data_dir: Path, seed: int) -> list[Example]:
+    if name == "world":
+        return build_world(seed)[split]
+    if name in CORPORA:
+        return CORPORA[name].read(data_dir, split)
+    if not Path(name).is_dir():
+        raise UserError(f"the dataset {name} is not world, {', '.join(CORPORA)} or a folder")
+    return read_examples(Path(name, f"{split}.jsonl"))
+
+
+def load_dataset(
+    name: str, data_dir: Path, seed: int = 0, sizes: Sequence[int] = (0, 0, 0)
+) -> Dataset:
+    splits = take({split: load_split(name, split, data_dir, seed) for split in SPLITS}, sizes, seed)
+    if name in CORPORA:
+        return Dataset(splits, CORPORA[name].clozes(data_dir, splits), CORPORA[name].steps)
+    dataset = Dataset(splits, clozes_of(splits), max(len(e.facts) for e in splits["train"]))
+    for example in dataset.examples:
+        if bool(example.hypernym) != bool(splits["train"][0].hypernym):
+            raise UserError(f"{example.origin}: either every row has lot_hypernym or none has")
+    return dataset

@@ -1,0 +1,167 @@
+"""Questions with their chains of facts, each stage's view of them, and batches.
+
+The datasets come from `world.py` (built in) and `corpora.py` (the paper's, and a user's own).
+"""
+
+import random
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+SPLITS = ("train", "valid", "test")
+JOINER = "; "  # between the facts of a single-pass target
+Item = TypeVar("Item")
+
+
+class Cloze(NamedTuple):
+    """The text before and after a <mask>."""
+
+    before: str
+    after: str
+
+
+Context = tuple[str | Cloze, ...]  # a model's input: parts that the tokenizer joins
+
+
+class Triple(NamedTuple):
+    subject: str
+    relation: str
+    object: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.object} is {self.relation} of {self.subject}"
+
+    @property
+    def clozes(self) -> list[Cloze]:
+        """With the subject, the relation and, last, the object masked."""
+        return [
+            Cloze(f"{self.object} is {self.relation} of", ""),
+            Cloze(f"{self.object} is", f" of {self.subject}"),
+            Cloze("", f" is {self.relation} of {self.subject}"),
+        ]
+
+
+def parse_triple(fact: str, relations: Iterable[str]) -> Triple | None:
+    """Undo `Triple.text`. Only known relations count, because names contain " is " and " of "."""
+    # The longest first: "country of origin" before "country".
+    for relation in sorted(relations, key=len, reverse=True):
+        before, _, after = fact.partition(f" is {relation} of ")
+        if before and after:
+            return Triple(after, relation, before)
+    return None
+
+
+def span_clozes(sentence: str) -> list[Cloze]:
+    """Mask each third of a sentence in turn. The last third stands in for an object."""
+    words = list(re.finditer(r"\S+" if " " in sentence else r"\S", sentence))
+    cuts = sorted({len(words) * i // 3 for i in range(4)})
+    return [
+        Cloze(sentence[: words[first].start()].rstrip(), sentence[words[stop - 1].end() :])
+        for first, stop in zip(cuts, cuts[1:], strict=False)
+    ]
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    question: str
+    facts: tuple[str, ...]  # the gold chain
+    answer: str
+    triples: tuple[Triple, ...] = ()  # those facts that are triples
+    hypernym: str = ""  # LoT only: the gold one among those that the first fact lists
+    origin: str = field(default="", compare=False)  # "FILE, line N", for messages
+
+
+Splits = dict[str, list[Example]]
+Clozes = dict[str, list[Cloze]]  # for each fact, with its object's cloze last
+
+
+@dataclass(frozen=True)
+class Dataset:
+    splits: Splits
+    clozes: Clozes  # what the PLM is to memorise
+    steps: int  # how many facts every iterative method recalls
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for split in self.splits.values() for example in split]
+
+    @property
+    def read_by_rule(self) -> bool:
+        """LoT needs no trained reader."""
+        return bool(self.splits["test"][0].hypernym)
+
+    @property
+    def relations(self) -> list[str]:
+        return sorted({triple.relation for example in self.examples for triple in example.triples})
+
+
+def clozes_of(splits: Splits) -> Clozes:
+    """The facts of *all* splits: the paper studies the recall of what a PLM already knows."""
+    clozes = {}
+    for split in splits.values():
+        for example in split:
+            triples = {triple.text: triple for triple in example.triples}
+            for fact in example.facts:
+                if fact not in clozes:
+                    clozes[fact] = triples[fact].clozes if fact in triples else span_clozes(fact)
+    return clozes
+
+
+def take(splits: Splits, sizes: Sequence[int], seed: int) -> Splits:
+    """A seeded random slice of each split, in the split's order. Size 0 takes all of it."""
+    sliced = {}
+    for name, size in zip(SPLITS, sizes, strict=True):
+        order = list(range(len(splits[name])))
+        random.Random(f"{seed} {name}").shuffle(order)
+        sliced[name] = [splits[name][i] for i in sorted(order[: size or None])]
+    return sliced
+
+
+class Pair(NamedTuple):
+    """One training row. The stages differ only in how they make these."""
+
+    context: Context
+    target: str
+    last: bool = True  # the stopper's label
+
+
+def enhance_pairs(clozes: Clozes, mask: str) -> list[Pair]:
+    """A fact with one element masked -> the whole fact."""
+    return [
+        Pair((cloze,), fact)
+        for fact, forms in clozes.items()
+        for cloze in (forms if mask == "all" else forms[-1:])
+    ]
+
+
+def step_pairs(examples: list[Example]) -> list[Pair]:
+    """q, c_1 ... c_(j-1) -> c_j"""
+    return [
+        Pair((example.question, *example.facts[:j]), fact, last=j + 1 == len(example.facts))
+        for example in examples
+        for j, fact in enumerate(example.facts)
+    ]
+
+
+def single_pass_pairs(examples: list[Example]) -> list[Pair]:
+    """q -> c_1; ... ; c_n"""
+    return [Pair((example.question,), JOINER.join(example.facts)) for example in examples]
+
+
+def reader_pairs(examples: list[Example], chains: Sequence[Sequence[str]]) -> list[Pair]:
+    """q and a chain (gold, recalled or empty) -> the answer"""
+    return [
+        Pair((example.question, *chain), example.answer)
+        for example, chain in zip(examples, chains, strict=True)
+    ]
+
+
+def chunks(items: Sequence[Item], size: int) -> list[list[Item]]:
+    return [list(items[i : i + size]) for i in range(0, len(items), size)]
+
+
+def batches(pairs: Sequence[Item], size: int, seed: str) -> list[list[Item]]:
+    """One epoch. Its order depends on the seed alone, so a resumed run meets the same batches."""
+    return chunks(random.Random(seed).sample(pairs, len(pairs)), size)
