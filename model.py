@@ -1,0 +1,323 @@
+"""BART, and the RoBERTa/BERT encoder, from one attention class and one layer class.
+
+Two things differ from a textbook transformer:
+
+- A batch is *packed*: the tokens of all its rows stand one after another in an [N, D] matrix,
+  so no linear layer computes anything for padding. Only attention sees a padded grid.
+- A stack's last layer computes only the tokens whose states the caller will use (`keep`).
+
+Shapes: B rows, T tokens in the longest row, N tokens in all, S keys, L prompt length,
+D width, H heads, V vocabulary. Pretrained weights are loaded by `weights.py`.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+Ids = list[list[int]]  # one list of token ids for each row
+
+
+@dataclass(frozen=True)
+class Config:
+    kind: str  # "bart", "roberta" or "bert"
+    vocabulary: int
+    width: int
+    heads: int
+    inner: int  # width inside the feed-forward block
+    layers: int
+    decoder_layers: int = 0
+    positions: int = 512  # the longest row, prompts included
+    token_types: int = 1
+    eps: float = 1e-5
+    dropout: float = 0.0
+    init_std: float = 0.02
+    bos: int = 0
+    eos: int = 2
+
+    @property
+    def first_position(self) -> int:
+        """BART and RoBERTa leave the first two rows of their position tables unused."""
+        return 0 if self.kind == "bert" else 2
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """What a prompting method may add to BART. Any part can be absent."""
+
+    encoder: Tensor | None = None  # [B, L, D], in place of token embeddings
+    decoder: Tensor | None = None
+    encoder_prefix: Tensor | None = None  # [layers, 2, L, D], extra keys and values
+    decoder_prefix: Tensor | None = None
+    cross_prefix: Tensor | None = None
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device. From pinned memory, the host need not wait for the GPU."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Where the N packed tokens lie in the padded B x T grid."""
+
+    real: Tensor  # [B, T], False at padding
+    cells: Tensor  # [N], each token's index in the flattened grid
+    columns: Tensor  # [N], each token's position in its row; stays on the host
+
+    @staticmethod
+    def of(lengths: list[int], device: torch.device) -> "Rows":
+        real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        cells = real.flatten().nonzero()[:, 0]
+        return Rows(send(real, device), send(cells, device), cells % max(lengths))
+
+    def between(self, start: int, stop: float = torch.inf) -> Tensor:
+        """The packed indices of every row's tokens at positions start <= t < stop."""
+        inside = (self.columns >= start) & (self.columns < stop)
+        return send(inside.nonzero()[:, 0], self.cells.device)
+
+    def pad(self, x: Tensor) -> Tensor:  # [N, D] -> [B, T, D]
+        B, T = self.real.shape
+        return x.new_zeros(B * T, x.shape[1]).index_put_((self.cells,), x).view(B, T, -1)
+
+    def pack(self, x: Tensor) -> Tensor:  # [B, T, D] -> [N, D]
+        return x.flatten(0, 1).index_select(0, self.cells)
+
+
+class Memory(NamedTuple):
+    """What an attention block attends to."""
+
+    keys: Tensor  # [B, H, S, D/H]
+    values: Tensor
+    real: Tensor  # [B, S]
+
+
+class Cache:
+    """One decoder layer's keys and values so far, in buffers that are allocated once."""
+
+    def __init__(self, room: int) -> None:
+        self.room, self.used = room, 0
+
+    def extend(self, new: Memory) -> Memory:
+        B, H, S, head_width = new.keys.shape
+        if self.used == 0:
+            self.keys, self.values = new.keys.new_empty(2, B, H, S + self.room, head_width)
+        start, self.used = self.used, self.used + S
+        self.keys[:, :, start : self.used] = new.keys
+        self.values[:, :, start : self.used] = new.values
+        return Memory(self.keys[:, :, : self.used], self.values[:, :, : self.used], new.real)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config, causal: bool = False) -> None:
+        super().__init__()
+        self.heads, self.dropout, self.causal = config.heads, config.dropout, causal
+        self.query = nn.Linear(config.width, config.width)
+        self.key = nn.Linear(config.width, config.width)
+        self.value = nn.Linear(config.width, config.width)
+        self.out = nn.Linear(config.width, config.width)
+
+    def split_heads(self, x: Tensor) -> Tensor:  # [B, T, D] -> [B, H, T, D/H]
+        return x.unflatten(2, (self.heads, -1)).transpose(1, 2)
+
+    def memory(self, x: Tensor, rows: Rows, prefix: Tensor | None) -> Memory:
+        keys, values, real = rows.pad(self.key(x)), rows.pad(self.value(x)), rows.real
+        if prefix is not None:  # [2, L, D], the same for every row
+            extra = prefix.to(keys.dtype)[:, None].expand(-1, len(keys), -1, -1)
+            keys, values = torch.cat([extra[0], keys], 1), torch.cat([extra[1], values], 1)
+            real = F.pad(real, (prefix.shape[1], 0), value=True)
+        return Memory(self.split_heads(keys), self.split_heads(values), real)
+
+    def forward(self, x: Tensor, rows: Rows, memory: Memory) -> Tensor:
+        queries = self.split_heads(rows.pad(self.query(x)))
+        if self.causal:
+            # The queries are the last T of the S keys; a prefix or a cache comes before them.
+            # Padding is on the right, so no real token can see it.
+            T, S = queries.shape[2], memory.keys.shape[2]
+            visible = memory.real.new_ones(T, S).tril(S - T)
+        else:
+            visible = memory.real[:, None, None, :]
+        mixed = F.scaled_dot_product_attention(  # softmax(Q K' / sqrt(D/H)) V
+            queries, memory.keys, memory.values, visible, self.dropout if self.training else 0.0
+        )
+        return self.out(rows.pack(mixed.transpose(1, 2).flatten(2)))
+
+
+class Layer(nn.Module):
+    """Self-attention, cross-attention in a decoder, feed-forward. Each is x = norm(x + f(x))."""
+
+    def __init__(self, config: Config, decoder: bool) -> None:
+        super().__init__()
+        self.attention = Attention(config, causal=decoder)
+        self.attention_norm = nn.LayerNorm(config.width, config.eps)
+        if decoder:
+            self.cross = Attention(config)
+            self.cross_norm = nn.LayerNorm(config.width, config.eps)
+        self.up = nn.Linear(config.width, config.inner)
+        self.down = nn.Linear(config.inner, config.width)
+        self.final_norm = nn.LayerNorm(config.width, config.eps)
+        self.drop = nn.Dropout(config.dropout)
+
+    def forward(
+        self,
+        x: Tensor,
+        rows: Rows,
+        *,
+        source: Memory | None,
+        prefix: Tensor | None,
+        cache: Cache | None,
+        keep: Tensor | None,
+    ) -> Tensor:
+        memory = self.attention.memory(x, rows, prefix)
+        if cache is not None:
+            memory = cache.extend(memory)
+        if keep is not None:
+            x, rows = x.index_select(0, keep), replace(rows, cells=rows.cells[keep])
+        x = self.attention_norm(x + self.drop(self.attention(x, rows, memory)))
+        if source is not None:
+            x = self.cross_norm(x + self.drop(self.cross(x, rows, source)))
+        return self.final_norm(x + self.drop(self.down(F.gelu(self.up(x)))))
+
+
+class Stack(nn.Module):
+    """Embeddings [N, D] -> final states: of all N tokens, or of those that `keep` lists."""
+
+    def __init__(self, config: Config, decoder: bool = False) -> None:
+        super().__init__()
+        self.first_position = config.first_position
+        self.positions = nn.Embedding(config.first_position + config.positions, config.width)
+        self.norm = nn.LayerNorm(config.width, config.eps)
+        self.drop = nn.Dropout(config.dropout)
+        depth = config.decoder_layers if decoder else config.layers
+        self.layers = nn.ModuleList(Layer(config, decoder) for _ in range(depth))
+
+    def forward(
+        self,
+        x: Tensor,
+        rows: Rows,
+        *,
+        start: int = 0,
+        sources: list[Memory] | None = None,
+        prefixes: Tensor | None = None,
+        caches: list[Cache] | None = None,
+        keep: Tensor | None = None,
+    ) -> Tensor:
+        positions = send(rows.columns + self.first_position + start, x.device)
+        x = self.drop(self.norm(x + self.positions(positions)))
+        for i, layer in enumerate(self.layers):
+            x = layer(
+                x,
+                rows,
+                source=None if sources is None else sources[i],
+                prefix=None if prefixes is None else prefixes[i],
+                cache=None if caches is None else caches[i],
+                keep=keep if i == len(self.layers) - 1 else None,
+            )
+        return x
+
+
+def embed(table: nn.Embedding, ids: Ids, prompts: Tensor | None) -> tuple[Tensor, Rows]:
+    """Packed token embeddings, with the prompts [B, L, D] put after each row's first token."""
+    L = 0 if prompts is None else prompts.shape[1]
+    device = table.weight.device
+    rows = Rows.of([len(row) + L for row in ids], device)
+    flat = [token for row in ids for token in row[:1] + [0] * L + row[1:]]
+    x = table(send(torch.tensor(flat), device))
+    if prompts is not None:
+        x = x.index_put((rows.between(1, 1 + L),), prompts.flatten(0, 1).to(x.dtype))
+    return x, rows
+
+
+def initialise(model: nn.Module, std: float) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.normal_(module.weight, std=std)
+        if isinstance(module, nn.Linear):
+            nn.init.zeros_(module.bias)
+
+
+class Encoder(nn.Module):
+    """RoBERTa or BERT."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.tokens = nn.Embedding(config.vocabulary, config.width)
+        self.token_types = nn.Embedding(config.token_types, config.width)
+        self.encoder = Stack(config)
+        initialise(self, config.init_std)
+
+    def forward(self, ids: Ids, slots: Tensor) -> Tensor:
+        """Read `<s> slots text </s>`. Return the states of <s> and the slots: [B, 1 + L, D]."""
+        B, L, _ = slots.shape
+        x, rows = embed(self.tokens, ids, slots)
+        states = self.encoder(x + self.token_types.weight[0], rows, keep=rows.between(0, 1 + L))
+        return states.view(B, 1 + L, -1)
+
+
+class Bart(nn.Module):
+    logit_bias: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.tokens = nn.Embedding(config.vocabulary, config.width)  # also the output layer
+        self.encoder = Stack(config)
+        self.decoder = Stack(config, decoder=True)
+        self.register_buffer("logit_bias", torch.zeros(1, config.vocabulary))
+        initialise(self, config.init_std)
+
+    def encode(self, sources: Ids, prompts: Prompts) -> list[Memory]:
+        """Read `<s> prompts text </s>`. Return what each decoder layer will attend to."""
+        x, rows = embed(self.tokens, sources, prompts.encoder)
+        x = self.encoder(x, rows, prefixes=prompts.encoder_prefix)
+        prefixes = prompts.cross_prefix
+        layers = [layer for layer in self.decoder.layers if isinstance(layer, Layer)]
+        return [
+            layer.cross.memory(x, rows, None if prefixes is None else prefixes[i])
+            for i, layer in enumerate(layers)
+        ]
+
+    def decode(
+        self, targets: Ids, prompts: Prompts, sources: list[Memory], caches: list[Cache] | None
+    ) -> Tensor:
+        """Read `</s> prompts <s> target`. Return the states from <s> on, packed."""
+        ids = [[self.config.eos, self.config.bos, *target] for target in targets]
+        x, rows = embed(self.tokens, ids, prompts.decoder)
+        keep = rows.between(1 if prompts.decoder is None else 1 + prompts.decoder.shape[1])
+        return self.decoder(
+            x, rows, sources=sources, prefixes=prompts.decoder_prefix, caches=caches, keep=keep
+        )
+
+    def logits(self, states: Tensor) -> Tensor:  # [N, D] -> [N, V]
+        return F.linear(states, self.tokens.weight, self.logit_bias[0])
+
+    def forward(self, sources: Ids, targets: Ids, prompts: Prompts) -> Tensor:
+        """The logits that predict each row's `target </s>`, packed: [N, V]."""
+        return self.logits(self.decode(targets, prompts, self.encode(sources, prompts), None))
+
+    @torch.no_grad()
+    def generate(self, sources: Ids, prompts: Prompts, limit: int) -> Ids:
+        """Greedy decoding: each row's tokens before its </s>, at most `limit` of them."""
+        start = 2 if prompts.decoder is None else 2 + prompts.decoder.shape[1]
+        limit = min(limit, self.config.positions - start)
+        memories = self.encode(sources, prompts)
+        caches = [Cache(limit) for _ in self.decoder.layers]
+        outputs: Ids = [[] for _ in sources]
+        states = self.decode(outputs, prompts, memories, caches)
+        alive = outputs
+        for step in range(limit):
+            for output, token in zip(alive, self.logits(states).argmax(1).tolist(), strict=True):
+                if token != self.config.eos:
+                    output.append(token)
+            alive = [output for output in outputs if len(output) > step]
+            if not alive or step + 1 == limit:
+                break
+            # A finished row has no token at this step, so packing leaves it out.
+            x, rows = embed(self.tokens, [output[step:] for output in outputs], None)
+            states = self.decoder(x, rows, start=start + step, sources=memories, caches=caches)
+        return outputs
