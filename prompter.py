@@ -1,0 +1,221 @@
+"""iCAP, the baselines, and the loop that recalls a chain of facts.
+
+A question q needs the facts c_1 ... c_n, which a frozen PLM has memorised. At step j a method
+sees the context (q, c_1 ... c_(j-1)) and supplies prompts that make the PLM say c_j. The
+baselines use the same prompts at every step. iCAP writes new ones from the context.
+
+Shapes: B batch, Le and Ld encoder and decoder prompt lengths, D PLM width, d prompter width.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from data import JOINER, Context, Pair, parse_triple
+from model import Bart, Encoder, Prompts, send
+from settings import Settings
+from tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a method is built from."""
+
+    plm: Bart
+    tokenizer: Tokenizer
+    settings: Settings
+    lengths: tuple[int, int]  # Le, Ld
+    load_prompter: Callable[[], tuple[Encoder, Tokenizer]]
+
+
+class Method(nn.Module):
+    """A frozen PLM and a way to prompt it. This base class adds no prompt: the floor."""
+
+    has_single_pass = True  # can also be trained to say the whole chain at once
+    has_stopper = False
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.plm = parts.plm.requires_grad_(False)
+        self.tokenizer, self.settings = parts.tokenizer, parts.settings
+        self.lengths = parts.lengths
+
+    def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
+        """The prompts for these contexts, and the stopper's logits [B, 2] if there is one."""
+        return Prompts(), None
+
+    def source(self, context: Context) -> list[int]:
+        return self.tokenizer.join(context)
+
+    def fits(self, context: Context) -> bool:
+        return len(self.tokenizer.join(context)) + self.lengths[0] <= self.plm.config.positions
+
+    def forward(self, pairs: list[Pair]) -> tuple[Tensor, Tensor, Tensor]:
+        """The PLM's loss summed over tokens, the stopper's over rows, and each token's hit."""
+        contexts = [pair.context for pair in pairs]
+        targets = [self.tokenizer.encode(pair.target) for pair in pairs]
+        prompts, stop = self.prompt(contexts)
+        logits = self.plm([self.source(context) for context in contexts], targets, prompts)
+        flat = [token for target in targets for token in (*target, self.tokenizer.eos)]
+        labels = send(torch.tensor(flat), logits.device)
+        loss = F.cross_entropy(logits, labels, reduction="sum")  # -log p(c_j | prompts, context)
+        stop_loss = loss.new_zeros(())
+        if stop is not None:
+            last = send(torch.tensor([int(pair.last) for pair in pairs]), logits.device)
+            stop_loss = F.cross_entropy(stop, last, reduction="sum")
+        return loss, stop_loss, logits.detach().argmax(1) == labels
+
+    @torch.no_grad()
+    def say(self, contexts: list[Context], limit: int) -> list[tuple[str, float]]:
+        """For each context: the PLM's text, and the probability that this step is the last."""
+        prompts, stop = self.prompt(contexts)
+        outputs = self.plm.generate([self.source(context) for context in contexts], prompts, limit)
+        stops = [0.0] * len(contexts) if stop is None else stop.float().softmax(1)[:, 1].tolist()
+        return list(zip(map(self.tokenizer.decode, outputs), stops, strict=True))
+
+    def train(self, mode: bool = True) -> "Method":
+        """Frozen parts run without dropout."""
+        for part in self.children():
+            part.train(mode and any(p.requires_grad for p in part.parameters()))
+        self.training = mode
+        return self
+
+
+class ICap(Method):
+    """The context-aware prompter: prompts = projection(prompter(slots, context))."""
+
+    has_single_pass = False
+    has_stopper = True
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.prompter, self.prompter_tokenizer = parts.load_prompter()
+        d, D = self.prompter.config.width, self.plm.config.width
+        self.slots = nn.Parameter(torch.randn(sum(self.lengths), d) * self.prompter.config.init_std)
+        self.projection = nn.Linear(d, D, bias=False)
+        nn.init.normal_(self.projection.weight, std=self.settings.projection_std)
+        self.stopper = nn.Sequential(
+            nn.Linear(d, 500), nn.Tanh(), nn.Linear(500, 100), nn.Tanh(), nn.Linear(100, 2)
+        )
+
+    def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
+        ids = [self.prompter_tokenizer.join(context) for context in contexts]
+        states = self.prompter(ids, self.slots.expand(len(ids), -1, -1))  # [B, 1 + Le + Ld, d]
+        encoder, decoder = self.projection(states[:, 1:]).split(self.lengths, 1)  # [B, L, D]
+        return Prompts(encoder, decoder), self.stopper(states[:, 0])
+
+    def fits(self, context: Context) -> bool:
+        length = len(self.prompter_tokenizer.join(context)) + len(self.slots)
+        return super().fits(context) and length <= self.prompter.config.positions
+
+
+@dataclass
+class Chain:
+    facts: list[str] = field(default_factory=list)
+    stops: list[float] = field(default_factory=list)  # the stopper's probability at each step
+
+
+def recall(
+    method: Method,
+    questions: list[str],
+    steps: int,
+    limit: int,
+    *,
+    use_stopper: bool = False,
+    revise: Callable[[list[str]], list[str]] | None = None,
+) -> list[Chain]:
+    """Recall `steps` facts for each question, each of at most `limit` tokens."""
+    chains = [Chain() for _ in questions]
+    unfinished = list(range(len(questions)))
+    for _ in range(steps):
+        said = method.say([(questions[i], *chains[i].facts) for i in unfinished], limit)
+        facts = [fact for fact, _ in said]
+        if revise:
+            facts = revise(facts)
+        going_on = []
+        for i, fact, (_, stop) in zip(unfinished, facts, said, strict=True):
+            if not method.fits((questions[i], *chains[i].facts, fact)):
+                continue  # the models have no positions left: the chain ends here
+            chains[i].facts.append(fact)
+            chains[i].stops.append(stop)
+            if not (use_stopper and stop > 0.5):
+                going_on.append(i)
+        unfinished = going_on
+        if not unfinished:
+            break
+    return chains
+
+
+def reask(facts: list[str], unprompted: Method, relations: Sequence[str], limit: int) -> list[str]:
+    """Mask each fact's object and let the enhanced PLM fill it in. Not part of the paper.
+
+    A prompted PLM often gets the subject and the relation right and garbles the object. The
+    cloze is the very form in which it memorised the fact.
+    """
+    triples = [parse_triple(fact, relations) for fact in facts]
+    clozes: list[Context] = [(triple.clozes[-1],) for triple in triples if triple]
+    answers = iter(unprompted.say(clozes, limit) if clozes else [])
+    return [
+        next(answers)[0] if triple else fact for fact, triple in zip(facts, triples, strict=True)
+    ]
+
+
+def recall_at_once(method: Method, questions: list[str], limit: int) -> list[Chain]:
+    """The single-pass setting: one text holds the whole chain."""
+    said = method.say([(question,) for question in questions], limit)
+    chains = [Chain(text.split(JOINER)) for text, _ in said]
+    for question, chain in zip(questions, chains, strict=True):
+        while chain.facts and not method.fits((question, *chain.facts)):
+            chain.facts.pop()
+    return chains
+
+
+class PromptTuning(Method):
+    """The same prompt vectors for every context, started from random tokens' embeddings."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        tokens = torch.randint(self.plm.config.vocabulary, (sum(self.lengths),))
+        self.vectors = nn.Parameter(self.plm.tokens.weight[tokens])
+
+    def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
+        encoder, decoder = self.vectors.expand(len(contexts), -1, -1).split(self.lengths, 1)
+        return Prompts(encoder, decoder), None
+
+
+class PrefixTuning(Method):
+    """Keys and values in every attention block: Le in encoder and cross, Ld in the decoder."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        config, (Le, Ld) = self.plm.config, self.lengths
+
+        def prefix(layers: int, length: int) -> nn.Parameter:
+            return nn.Parameter(torch.randn(layers, 2, length, config.width) * config.init_std)
+
+        self.encoder = prefix(config.layers, Le)
+        self.decoder = prefix(config.decoder_layers, Ld)
+        self.cross = prefix(config.decoder_layers, Le)
+
+    def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
+        return Prompts(None, None, self.encoder, self.decoder, self.cross), None
+
+
+class FineTuning(Method):
+    """No prompt; the PLM itself is trained. Enhancement and the readers use this class too."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.plm.requires_grad_(True)
+        self.plm.tokens.requires_grad_(not self.settings.freeze_embeddings)
+
+
+METHODS: dict[str, type[Method]] = {
+    "icap": ICap,
+    "prompt": PromptTuning,
+    "prefix": PrefixTuning,
+    "finetune": FineTuning,
+}

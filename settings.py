@@ -1,0 +1,128 @@
+"""Everything that decides a run's results, and the three presets."""
+
+from dataclasses import dataclass, field, replace
+
+SCRATCH = "scratch"  # in place of a model's name: random weights, and a tokenizer of words
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one thing is trained. Always AdamW, clipping at 1, 6% warm-up and linear decay."""
+
+    lr: float
+    epochs: int
+    batch: int  # in total, over accumulation and processes
+    lengths: tuple[int, int] = (0, 0)  # encoder and decoder prompts
+    min_steps: int = 0  # a model from scratch needs this many updates, however small the data
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`flags.py` explains each field."""
+
+    dataset: str = "world"
+    preset: str = "tiny"
+    seed: int = 0
+    sizes: tuple[int, int, int] = (0, 0, 0)
+    max_steps: int = 0
+    plm: str = SCRATCH
+    reader: str = SCRATCH
+    prompter: str = SCRATCH
+    width: int = 96
+    heads: int = 4
+    layers: int = 2
+    dropout: float = 0.0
+    freeze_embeddings: bool = False
+    enhance: bool = True
+    mask: str = "object"
+    filler: bool = True
+    control: str | None = None
+    steps: int = 0
+    projection_std: float = 0.002  # small, so that the first prompts hardly disturb the PLM
+    stopper_weight: float = 0.1
+    freeze_prompter: bool = False
+    random_prompter: bool = False
+    # By training: "enhance", each method, "qa", "oracle", and "reader" (on recalled facts).
+    recipes: dict[str, Recipe] = field(default_factory=dict)
+
+
+TINY = Settings(
+    projection_std=0.06,  # a prompter from scratch learns to copy names sooner with loud prompts
+    recipes={
+        "enhance": Recipe(3e-3, 60, 64, (0, 2), min_steps=1000),
+        "icap": Recipe(1.5e-3, 5, 32, (6, 2), min_steps=400),
+        "prompt": Recipe(3e-2, 5, 32, (6, 2), min_steps=400),
+        "prefix": Recipe(3e-2, 5, 32, (10, 10), min_steps=400),
+        "finetune": Recipe(1e-3, 5, 32, min_steps=400),
+        "qa": Recipe(1e-3, 5, 32, min_steps=400),
+        "oracle": Recipe(1e-3, 2, 32, min_steps=180),
+        "reader": Recipe(1e-3, 1, 32, min_steps=90),
+    },
+)
+
+SMALL = Settings(
+    preset="small",
+    plm="facebook/bart-base",
+    prompter="distilbert/distilroberta-base",
+    freeze_embeddings=True,
+    filler=False,
+    recipes={
+        "enhance": Recipe(2e-4, 11, 16),
+        "icap": Recipe(1e-4, 6, 8, (6, 2)),
+        "prompt": Recipe(2e-2, 3, 8, (10, 4)),
+        "prefix": Recipe(3e-2, 3, 8, (10, 10)),
+        "finetune": Recipe(4e-5, 3, 8),
+        "qa": Recipe(4e-5, 3, 8),
+        "oracle": Recipe(1e-4, 3, 8),
+        "reader": Recipe(4e-5, 1, 8),
+    },
+)
+SMALL_SLICE = (200, 40, 100)  # of the paper's datasets; a user's own folder is used whole
+
+PAPER = Settings(
+    preset="paper",
+    plm="facebook/bart-large",
+    prompter="FacebookAI/roberta-base",
+    dropout=0.1,
+    mask="all",
+    filler=False,
+    stopper_weight=0.0,
+)
+# From the authors' job scripts. They give none for Prefix-Tuning, so it takes Prompt-Tuning's.
+# The values for "reader", and the batch for "qa", are ours too. LoT is read by a rule.
+PAPER_RECIPES = {
+    "2wiki": {
+        "enhance": Recipe(5e-5, 30, 64),
+        "icap": Recipe(8e-5, 70, 32, (30, 30)),
+        "prompt": Recipe(8e-3, 70, 32, (80, 80)),
+        "finetune": Recipe(4e-5, 40, 32),
+        "qa": Recipe(4e-5, 40, 32),
+        "oracle": Recipe(4e-5, 10, 32),
+    },
+    "r4c": {
+        "enhance": Recipe(8e-5, 100, 256),
+        "icap": Recipe(8e-5, 40, 32, (30, 30)),
+        "prompt": Recipe(4e-3, 40, 32, (60, 60)),
+        "finetune": Recipe(4e-5, 40, 32),
+        "qa": Recipe(4e-5, 40, 32),
+        "oracle": Recipe(4e-5, 20, 32),
+    },
+    "lot": {
+        "enhance": Recipe(8e-5, 150, 192),
+        "icap": Recipe(8e-5, 50, 128, (60, 60)),
+        "prompt": Recipe(4e-3, 50, 128, (80, 80)),
+        "finetune": Recipe(4e-5, 30, 128),
+        "qa": Recipe(8e-5, 30, 128),
+    },
+}
+MICRO_BATCH = {"tiny": 256, "small": 64, "paper": 32}
+
+
+def preset(name: str, dataset: str) -> Settings:
+    if name == "tiny":
+        return TINY
+    if name == "small":
+        return replace(SMALL, sizes=SMALL_SLICE) if dataset in PAPER_RECIPES else SMALL
+    recipes = PAPER_RECIPES["2wiki"] | PAPER_RECIPES.get(dataset, {})
+    ours = {"prefix": recipes["prompt"], "reader": recipes["oracle"]}
+    return replace(PAPER, recipes=recipes | ours)
