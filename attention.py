@@ -1,0 +1,64 @@
+"""What the prompter looks at, reduced the way the paper's attention picture is."""
+
+import re
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from model import Attention
+from prompter import ICap
+
+
+class Word(NamedTuple):
+    part: int  # 0: the question; j: the j-th fact
+    text: str
+    weights: list[float]  # for each layer; a layer's weights sum to 1 over the words
+
+
+@torch.no_grad()
+def slot_attention(method: ICap, context: tuple[str, ...]) -> Tensor:
+    """[layers, T]: the attention paid to each input position, averaged over heads and slots."""
+    # Fused attention never forms the weights, so recompute them from the queries and keys.
+    blocks = [block for block in method.prompter.modules() if isinstance(block, Attention)]
+    seen: dict[torch.nn.Module, Tensor] = {}
+    hooks = [
+        linear.register_forward_hook(lambda module, _, output: seen.update({module: output}))
+        for block in blocks
+        for linear in (block.query, block.key)
+    ]
+    method.prompt([context])
+    for hook in hooks:
+        hook.remove()
+    layers = []
+    for block in blocks:
+        queries = block.split_heads(seen[block.query][None, 1 : 1 + len(method.slots)].float())
+        keys = block.split_heads(seen[block.key][None].float())
+        scores = queries @ keys.mT / keys.shape[-1] ** 0.5
+        layers.append(scores.softmax(-1).mean((0, 1, 2)))
+    return torch.stack(layers).cpu()
+
+
+def word_attention(method: ICap, context: tuple[str, ...]) -> list[Word]:
+    """Special tokens and the slots are dropped, and a word gets the sum over its tokens."""
+    if not len(method.slots):
+        return []
+    tokenizer, weights = method.prompter_tokenizer, slot_attention(method, context)
+    position = 1 + len(method.slots)
+    words: list[tuple[int, str, Tensor]] = []
+    for part, text in enumerate(context):
+        ends = [end for _, end in tokenizer.backend.encode(text, add_special_tokens=False).offsets]
+        for word in re.finditer(r"\S+", text):
+            tokens = [
+                position + i for i, end in enumerate(ends) if word.start() < end <= word.end()
+            ]
+            words.append((part, word[0], weights[:, tokens].sum(1)))
+        position += len(ends) + len(tokenizer.separator)
+    total = torch.stack([weight for _, _, weight in words]).sum(0).clamp_min(1e-30)
+    return [Word(part, text, (weight / total).tolist()) for part, text, weight in words]
+
+
+def most_attended(words: list[Word], count: int = 4) -> list[str]:
+    """By the mean over layers."""
+    ranked = sorted(words, key=lambda word: -sum(word.weights))
+    return list(dict.fromkeys(word.text for word in ranked))[:count]

@@ -1,0 +1,123 @@
+"""Where the work runs: the device, the precision and, under torchrun, the other processes."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+from data import chunks
+from errors import UserError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    micro_batch: int = 64
+    compile: bool = False
+    checkpoint_seconds: float = 180
+    rank: int = 0
+    processes: int = 1
+
+    @property
+    def is_writer(self) -> bool:
+        return self.rank == 0
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
+
+    def barrier(self) -> None:
+        if self.processes > 1:
+            dist.barrier()
+
+    @contextmanager
+    def writer_first(self) -> Iterator[None]:
+        """The other processes enter once the writer has left, and so find what it wrote."""
+        if not self.is_writer:
+            self.barrier()
+        yield
+        if self.is_writer:
+            self.barrier()
+        self.barrier()
+
+    def mean(self, value: Tensor) -> float:
+        """Over the processes. The host waits for the device here."""
+        if self.processes > 1:
+            dist.all_reduce(value)
+        return value.item() / self.processes
+
+    def map(
+        self, work: Callable[[list[Item]], list[Result]], items: Sequence[Item], label: str = ""
+    ) -> list[Result]:
+        """Inference: `work` sees each item once, on one process. All get all results, in order."""
+        # Rows of like length share a batch: they pad less and finish decoding together.
+        order = sorted(range(len(items)), key=lambda i: -len(str(items[i])))
+        mine = chunks(order[self.rank :: self.processes], self.micro_batch)
+        results: dict[int, Result] = {}
+        # Decoding meets new shapes all the time, so it is never compiled.
+        eager: Any = torch.compiler.set_stance("force_eager") if self.compile else nullcontext()
+        with torch.no_grad(), self.autocast(), eager:
+            for batch in tqdm(mine, label, leave=False, disable=not (label and self.is_writer)):
+                results.update(zip(batch, work([items[i] for i in batch]), strict=True))
+        if self.processes > 1:
+            shares: list[Any] = [None] * self.processes
+            dist.all_gather_object(shares, results)
+            results = {i: result for share in shares for i, result in share.items()}
+        return [results[i] for i in range(len(items))]
+
+
+def _pick_device(name: str | None) -> torch.device:
+    available = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available() and "RANK" not in os.environ,
+        "cpu": True,
+    }
+    choices = [kind for kind in available if available[kind]]
+    kind, _, index = (name or choices[0]).partition(":")
+    if kind not in choices or (index and not index.isdigit()):
+        raise UserError(f"--device {name} is not available. Choose from: {', '.join(choices)}.")
+    if kind != "cuda":
+        return torch.device(kind)
+    number = int(os.environ.get("LOCAL_RANK", index or 0))
+    if number >= torch.cuda.device_count():
+        raise UserError(f"there is no GPU {number}: found {torch.cuda.device_count()}")
+    torch.cuda.set_device(number)
+    return torch.device("cuda", number)
+
+
+def _reuse_freed_memory() -> None:
+    """By default glibc hands large blocks back to the system and faults them in again each step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)
+
+
+@contextmanager
+def start(device_name: str | None, dtype: str | None, **options: Any) -> Iterator[Machine]:
+    device = _pick_device(device_name)
+    if device.type == "cpu":
+        _reuse_freed_memory()
+    if dtype is None and device.type == "cuda":
+        dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if processes > 1:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield Machine(
+        device, getattr(torch, dtype or "float32"), rank=rank, processes=processes, **options
+    )
+    if processes > 1:
+        dist.destroy_process_group()

@@ -1,0 +1,118 @@
+"""The paper's metrics, as its authors compute them. docs/method.md says what they reward."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from corpora import tidy
+from data import Example, Splits
+from errors import UserError
+from files import read_records
+
+Prediction = dict[str, Any]  # {"question", "recalled", "answer"}; the answer may be absent
+
+
+def contains(facts: Sequence[str], text: str) -> bool:
+    return any(text.lower() in fact.lower() for fact in facts)
+
+
+def evidence(example: Example, recalled: Sequence[str]) -> list[bool]:
+    """Whether each piece of gold evidence was recalled. Plain sentences define none."""
+    if example.hypernym:
+        second = recalled[1].strip().lower() if len(recalled) > 1 else None
+        return [contains(recalled[:1], example.hypernym), second == example.facts[1].lower()]
+    return [contains(recalled, entity) for entity in {triple.object for triple in example.triples}]
+
+
+def f1(answer: str, gold: str) -> float:
+    """Over *sets* of words. This is not the SQuAD F1."""
+    ours, theirs = ({w.strip("?.,\"'") for w in text.lower().split()} for text in (answer, gold))
+    return 2 * len(ours & theirs) / (len(ours) + len(theirs))
+
+
+def lot_rule(hypothesis: str, facts: Sequence[str]) -> str:
+    """LoT's reader. It gives no answer unless the chain is a hypernym and then a property."""
+    negated = [re.search(r"\bnot\b", fact) is not None for fact in facts]
+    if len(facts) != 2 or negated[0]:
+        return ""
+    return "no" if negated[1] != ("is the opposite of" in hypothesis) else "yes"
+
+
+def score_one(example: Example, prediction: Prediction) -> dict[str, float]:
+    """The metrics that apply to this question, each from 0 to 1."""
+    scores: dict[str, float] = {}
+    recalled, gold = prediction["recalled"], example.answer.lower()
+    if found := evidence(example, recalled):
+        scores["evi_r"] = sum(found) / len(found)
+        scores["evi_r_star"] = all(found)
+    if gold not in ("yes", "no"):
+        scores["ans_r"] = contains(recalled, gold)
+        if gold not in example.question.lower():
+            scores["ans_r_hat"] = scores["ans_r"]
+    answer = prediction.get("answer")
+    if answer is None and example.hypernym:
+        answer = lot_rule(example.question, recalled)
+    if answer is not None:
+        scores["em"] = answer.strip().lower() == gold
+        if not example.hypernym:
+            scores["f1"] = f1(answer, gold)
+    return scores
+
+
+def score(examples: list[Example], predictions: list[Prediction]) -> dict[str, list[float]]:
+    """For each metric, the scores of the questions that it applies to."""
+    scores: dict[str, list[float]] = {}
+    for example, prediction in zip(examples, predictions, strict=True):
+        for metric, value in score_one(example, prediction).items():
+            scores.setdefault(metric, []).append(float(value))
+    return scores
+
+
+def percent(values: Sequence[float]) -> float:
+    return 100 * sum(values) / len(values)
+
+
+def interval(values: Sequence[float]) -> float:
+    """Half the width of a 95% interval, in percent.
+
+    Two 0s and two 1s are added first (the "plus four" rule), so 100% of a few questions does not
+    come out as certain.
+    """
+    padded = [*values, 0, 0, 1, 1]
+    mean = sum(padded) / len(padded)
+    return 100 * 1.96 * math.sqrt(sum((value - mean) ** 2 for value in padded)) / len(padded)
+
+
+def overlap(splits: Splits) -> dict[str, dict[str, int]]:
+    """Questions counted by the share of their facts that are also training facts."""
+    seen = {fact for example in splits["train"] for fact in example.facts}
+    counts = {}
+    for split in ("valid", "test"):
+        shares = [sum(f in seen for f in e.facts) / len(e.facts) for e in splits[split]]
+        counts[split] = {
+            "n": len(shares),
+            "none": shares.count(0),
+            "under_half": sum(0 < share < 0.5 for share in shares),
+            "half_or_more": sum(0.5 <= share < 1 for share in shares),
+            "all": shares.count(1),
+        }
+    return counts
+
+
+def read_predictions(path: Path, examples: list[Example]) -> list[Prediction]:
+    records = list(read_records(path, parse_int=str, parse_float=str))
+    if len(records) != len(examples):
+        raise UserError(f"{path} has {len(records)} predictions for {len(examples)} questions")
+    for (origin, record), example in zip(records, examples, strict=True):
+        recalled = record.get("recalled")
+        if tidy(str(record.get("question"))) != tidy(example.question):
+            raise UserError(f"{origin}: the split's question at this place is {example.question!r}")
+        if not isinstance(recalled, list) or not all(isinstance(fact, str) for fact in recalled):
+            raise UserError(f'{origin}: "recalled" must be a list of sentences')
+        if not isinstance(record.get("answer", ""), str):
+            raise UserError(f'{origin}: "answer" must be text or a number')
+        if ("answer" in record) != ("answer" in records[0][1]):
+            raise UserError(f'{origin}: either every line has an "answer" or none has')
+    return [record for _, record in records]

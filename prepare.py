@@ -1,0 +1,172 @@
+"""Before any training: check that the data fits the models, then create or reopen the run."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from data import JOINER, Dataset, Example
+from devices import Machine
+from errors import UserError
+from model import Config
+from runs import Run, method_class
+from settings import SCRATCH, Settings
+from tokenizer import Tokenizer
+from weights import load_config, save_config
+
+Blueprint = tuple[Config, Tokenizer]
+KINDS = {"plm": ("bart",), "prompter": ("roberta", "bert")}
+SCRATCH_INIT_STD = 0.06  # three times the usual 0.02: models this narrow learn faster with it
+
+
+def _blueprint(role: str, settings: Settings, dataset: Dataset) -> Blueprint:
+    name = getattr(settings, role)
+    if name != SCRATCH:
+        return load_config(name, KINDS[role]), Tokenizer.load(name)
+    texts = {text for e in dataset.examples for text in (e.question, e.answer, *e.facts)}
+    texts |= {side for forms in dataset.clozes.values() for cloze in forms for side in cloze}
+    tokenizer = Tokenizer.from_words([*texts, *dataset.clozes, JOINER.join("aa")])
+    config = Config(
+        kind=KINDS[role][0],
+        vocabulary=tokenizer.size,
+        width=settings.width,
+        heads=settings.heads,
+        inner=4 * settings.width,
+        layers=settings.layers,
+        decoder_layers=settings.layers if role == "plm" else 0,
+        init_std=SCRATCH_INIT_STD,
+    )
+    return config, tokenizer
+
+
+def _check_lengths(dataset: Dataset, role: str, blueprint: Blueprint, prompts: int) -> None:
+    config, tokenizer = blueprint
+    for example in dataset.examples:
+        length = len(tokenizer.join((example.question, *example.facts)))
+        what = "the question and its facts"
+        if (answer := len(tokenizer.encode(example.answer)) + 2) > length:
+            length, what = answer, "the answer"
+        if length + prompts > config.positions:
+            raise UserError(
+                f"{example.origin}: too long: {length} tokens for {what} and {prompts} for "
+                f"prompts, but the {role} has {config.positions} positions. "
+                "Shorten the row or the prompts."
+            )
+
+
+def _checksum(examples: list[Example]) -> str:
+    digest = hashlib.sha256()
+    for e in examples:
+        digest.update(json.dumps([e.question, e.facts, e.answer, e.triples, e.hypernym]).encode())
+    return digest.hexdigest()
+
+
+def _differences(run: Run, settings: Settings, dataset: Dataset, names: list[str]) -> list[str]:
+    old, new = asdict(run.settings), asdict(settings)
+    old_recipes, new_recipes = old.pop("recipes"), new.pop("recipes")
+    # A recipe may change until its training has left something in the folder.
+    started = [*run.trained, *(path.stem for path in run.path.glob("checkpoints/*.pt"))]
+    for name in set(names) & {"reader" if s.startswith("reader-") else s for s in started}:
+        old |= {f"{name}-{key}": value for key, value in old_recipes[name].items()}
+        new |= {f"{name}-{key}": value for key, value in new_recipes[name].items()}
+    differences = [
+        f"--{key.replace('_', '-')} was {old[key]} and is now {new[key]}"
+        for key in sorted(old)
+        if old[key] != new[key]
+    ]
+    return differences or [
+        f"the data of the {split} split has changed"
+        for split, examples in dataset.splits.items()
+        if _checksum(examples) != run.checksums[split]
+    ]
+
+
+@contextmanager
+def locked(path: Path, machine: Machine) -> Iterator[None]:
+    """The operating system frees the lock when the process ends, however it ends."""
+    if not machine.is_writer:
+        yield
+        return
+    lock = FileLock(path / ".lock", timeout=0)
+    path.mkdir(parents=True, exist_ok=True)
+    held = {child.name for child in path.iterdir()}
+    if held and not held & {"run.json", ".lock"}:
+        raise UserError(f"{path} holds other files and is not a run. Choose another --out.")
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(
+            f"another process is training in {path}. Wait for it, or choose another --out."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+        (path / ".lock").touch()  # some platforms delete it; it marks the folder as ours
+
+
+def prepare(
+    path: Path, settings: Settings, dataset: Dataset, methods: list[str], machine: Machine
+) -> Run:
+    names = ["enhance", *methods, "oracle", "reader"]
+    recipes = {name: settings.recipes[name] for name in names}
+    run = Run.open(path, machine) if (path / "run.json").exists() else None
+    if run:
+        if differences := _differences(run, settings, dataset, names):
+            raise UserError(
+                f"{path} is a different run: {'; '.join(differences)}. "
+                "Repeat its flags and data, or choose another --out."
+            )
+        for name in run.trained:
+            run.require(name)
+        run.settings = replace(settings, recipes=run.settings.recipes | recipes)
+        blueprints = {
+            role: (load_config(path / role, kinds), Tokenizer.load(path / role))
+            for role, kinds in KINDS.items()
+        }
+    else:
+        blueprints = {role: _blueprint(role, settings, dataset) for role in KINDS}
+
+    config, tokenizer = blueprints["plm"]
+    if settings.enhance and tokenizer.mask >= config.vocabulary:
+        raise UserError(
+            f"{settings.plm} has no embedding for <mask>, so it cannot be enhanced. "
+            "Choose another --plm, or pass --no-enhance."
+        )
+    _check_lengths(dataset, "PLM", blueprints["plm"], max(max(r.lengths) for r in recipes.values()))
+    if slots := [sum(r.lengths) for n, r in recipes.items() if method_class(n).has_stopper]:
+        _check_lengths(dataset, "prompter", blueprints["prompter"], max(slots))
+
+    if run is None:
+        texts = [*dataset.clozes, *(example.answer for example in dataset.splits["train"])]
+        run = Run(
+            path,
+            machine,
+            replace(settings, recipes=recipes),
+            checksums={split: _checksum(examples) for split, examples in dataset.splits.items()},
+            relations=dataset.relations,
+            steps=settings.steps or dataset.steps,
+            limit=max(len(tokenizer.encode(text)) for text in texts) + 1,
+        )
+        _create(run, blueprints, dataset)
+    if machine.is_writer:
+        run.save_record()
+    return run
+
+
+def _create(run: Run, blueprints: dict[str, Blueprint], dataset: Dataset) -> None:
+    settings = run.settings
+    reader = plm = blueprints["plm"][0]
+    if settings.reader not in (SCRATCH, settings.plm):
+        reader = load_config(settings.reader, ("bart",))
+        if reader.vocabulary != plm.vocabulary or reader.positions < plm.positions:
+            raise UserError(f"--reader {settings.reader} needs the PLM's vocabulary and positions")
+    save_config(reader, run.path / "reader")
+    for role, (config, tokenizer) in blueprints.items():
+        save_config(config, run.path / role)
+        tokenizer.save(run.path / role)
+    run.save_gold(dataset.splits["test"])

@@ -1,0 +1,139 @@
+"""A run's results: scored from its predictions, combined over runs, and set as a table."""
+
+import statistics
+import sys
+from typing import Any
+
+import metrics
+from errors import UserError
+from prompter import METHODS
+from runs import Run, method_of
+
+COLUMNS = {
+    "evi_r": "Evi.R",
+    "evi_r_star": "Evi.R*",
+    "ans_r": "Ans.R",
+    "ans_r_hat": "Ans.R^",
+    "em": "EM",
+    "f1": "F1",
+}
+Results = dict[str, Any]  # the JSON of docs/formats.md
+
+
+def predictions(run: Run) -> dict[str, list[metrics.Prediction]]:
+    """Of each row on the test split, in the table's order."""
+    order = ["unprompted", *METHODS, "qa", "oracle"]
+
+    def place(row: str) -> tuple[int, str]:
+        family = method_of(row).removesuffix("-single")
+        return order.index(family) if family in order else len(order), row
+
+    rows = [path.name.split(".")[0] for path in run.path.glob("predictions/*.test.jsonl")]
+    gold = run.gold()
+    return {
+        row: metrics.read_predictions(run.predictions_path(row), gold)
+        for row in sorted(rows, key=place)
+    }
+
+
+def results(run: Run) -> Results:
+    gold = run.gold()
+    rows, intervals, parameters = {}, {}, {}
+    for row, predicted in predictions(run).items():
+        scores = metrics.score(gold, predicted)
+        if row in ("qa", "oracle"):  # neither recalls anything
+            scores = {metric: scores[metric] for metric in ("em", "f1") if metric in scores}
+        if row.endswith("-stopper"):
+            pairs = zip(gold, predicted, strict=True)
+            scores["stop_accuracy"] = [len(e.facts) == len(p["recalled"]) for e, p in pairs]
+        rows[row] = {"n": len(gold)} | {m: metrics.percent(v) for m, v in scores.items()}
+        intervals[row] = {metric: metrics.interval(values) for metric, values in scores.items()}
+        parameters[row] = run.trained.get(method_of(row), 0)
+    known = list(run.known().values())
+    knowledge = {"knowledge": metrics.percent(known)} if known else {}
+    return knowledge | {"rows": rows, "intervals": intervals, "parameters": parameters}
+
+
+def combine(runs: list[Run]) -> Results:
+    """The mean and the standard deviation of what all the runs have."""
+    if len(datasets := {run.settings.dataset for run in runs}) > 1:
+        raise UserError(f"these runs are on different datasets: {', '.join(sorted(datasets))}")
+    each = [results(run) for run in runs]
+    rows, spread = {}, {}
+    for row in dict.fromkeys(row for result in each for row in result["rows"]):
+        scores = [result["rows"].get(row, {}) for result in each]
+        if values := {m: [s[m] for s in scores] for m in scores[0] if all(m in s for s in scores)}:
+            rows[row] = {metric: statistics.mean(v) for metric, v in values.items()}
+            spread[row] = {metric: statistics.stdev(v) for metric, v in values.items()}
+        else:
+            print(f"{row} is left out: not every run has it", file=sys.stderr)
+    parameters = {row: each[0]["parameters"][row] for row in rows}
+    combined = {"runs": len(runs), "rows": rows, "std": spread, "parameters": parameters}
+    if all("knowledge" in result for result in each):
+        combined["knowledge"] = statistics.mean(result["knowledge"] for result in each)
+    return combined
+
+
+def cells(result: Results) -> list[list[str]]:
+    rows, margins = result["rows"], result.get("intervals") or result.get("std", {})
+    shown = [metric for metric in COLUMNS if any(metric in scores for scores in rows.values())]
+    lines = [["row", "trained", *(COLUMNS[metric] for metric in shown)]]
+    for row, scores in rows.items():
+        figures = [f"{scores[m]:.1f} ±{margins[row][m]:.1f}" if m in scores else "" for m in shown]
+        lines.append([row, f"{result['parameters'][row]:,}", *figures])
+    return lines
+
+
+def notes(result: Results) -> list[str]:
+    lines = []
+    if "knowledge" in result:
+        lines.append(
+            f"Knowledge: the PLM completes {result['knowledge']:.1f}% of the facts exactly."
+        )
+    for row, scores in result["rows"].items():
+        if "stop_accuracy" in scores:
+            lines.append(f"{row} ends {scores['stop_accuracy']:.1f}% of chains at the gold length.")
+    for scores in list(result["rows"].values())[:1]:
+        margin = "a 95% interval"
+        if "runs" in result:
+            margin = f"the standard deviation over {result['runs']} runs"
+        lines.append(f"{scores['n']:.0f} test questions; ± is {margin}.")
+    return lines
+
+
+def markdown(lines: list[list[str]]) -> str:
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    padded = [
+        [first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]
+        for first, *rest in [lines[0], rule, *lines[1:]]
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in padded)
+
+
+def table(result: Results) -> str:
+    body = markdown(cells(result)) if result["rows"] else "No method has recalled anything yet."
+    return "\n".join([body, "", *notes(result)])
+
+
+def showcase(run: Run, wanted: str | None = None) -> str:
+    """The row to show. If none is named: one with a stopper, else any but the floor."""
+    rows = [row for row in predictions(run) if row not in ("qa", "oracle")]
+    if not rows:
+        raise UserError(f"{run.path} has recalled no chains yet. Run the recall stage first.")
+    if wanted and wanted not in rows:
+        raise UserError(f"{run.path} has no chains for {wanted}. Choose from: {', '.join(rows)}.")
+    return wanted or min(rows, key=lambda row: (row == "unprompted", "-stopper" not in row))
+
+
+def worked_example(run: Run) -> str:
+    """The first test question of more than one hop, whether the run got it right or not."""
+    if not set(predictions(run)) - {"qa", "oracle"}:
+        return ""
+    row = showcase(run)
+    pairs = zip(run.gold(), predictions(run)[row], strict=True)
+    example, predicted = min(pairs, key=lambda pair: len(pair[0].facts) == 1)
+    lines = [example.question, *(f"  {i}. {f}" for i, f in enumerate(predicted["recalled"], 1))]
+    if "answer" in predicted:
+        lines.append(f"Answer: {predicted['answer']}  ({row}; gold: {example.answer})")
+    return "\n".join(lines) + "\n\n"

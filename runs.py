@@ -1,0 +1,205 @@
+"""A run folder: what it records, and how models come back out of it. See docs/formats.md."""
+
+import json
+import random
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data import Example, Triple
+from devices import Machine
+from errors import UserError
+from files import read_json, read_records, read_text, write_json, write_records
+from model import Bart, Encoder
+from prompter import METHODS, FineTuning, Method, Parts
+from settings import SCRATCH, Recipe, Settings
+from tokenizer import Tokenizer
+from weights import copy_tensors, load_config, load_model, read_tensors, write_tensors
+
+FORMAT = 1
+
+
+def seed_everything(*key: object) -> None:
+    """Randomness is a function of where the run stands, so a checkpoint needs no random state."""
+    random.seed(str(key))
+    torch.manual_seed(random.getrandbits(63))
+
+
+def method_class(name: str) -> type[Method]:
+    """Of a training. Whatever is not a method (a reader, PLM-QA) is a fine-tuned BART."""
+    return Method if name == "unprompted" else METHODS.get(name.removesuffix("-single"), FineTuning)
+
+
+def method_of(row: str) -> str:
+    return row.removesuffix("-stopper").removesuffix("-reask")
+
+
+def own_tensors(method: Method) -> dict[str, Tensor]:
+    """All of a method but a frozen PLM, which the folder holds once."""
+    tuned = any(parameter.requires_grad for parameter in method.plm.parameters())
+    return {k: v for k, v in method.state_dict().items() if tuned or not k.startswith("plm.")}
+
+
+@dataclass
+class Run:
+    path: Path
+    machine: Machine
+    settings: Settings  # with the recipes of the trainings that have started
+    checksums: dict[str, str]  # of each split
+    relations: list[str]
+    steps: int  # facts in a recalled chain
+    limit: int  # tokens in a recalled fact or an answer
+    trained: dict[str, int] = field(default_factory=dict)  # finished: its trainable parameters
+
+    @staticmethod
+    def open(path: Path, machine: Machine) -> "Run":
+        if not (path / "run.json").is_file():
+            raise UserError(f"{path} is not a run folder: it has no run.json")
+        record = read_json(path / "run.json")
+        try:
+            if (version := record.pop("format")) != FORMAT:
+                raise UserError(
+                    f"{path} has run format {version}, but this icap reads format {FORMAT}. "
+                    "Upgrade icap to open it."
+                )
+            values = record.pop("settings")
+            values["sizes"] = tuple(values["sizes"])
+            values["recipes"] = {
+                name: Recipe(**recipe | {"lengths": tuple(recipe["lengths"])})
+                for name, recipe in values["recipes"].items()
+            }
+            return Run(path, machine, Settings(**values), **record)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{path / 'run.json'} is damaged ({error!r}). Restore it.") from None
+
+    def write(self, action: Callable[[], object]) -> None:
+        """One process writes while the others wait, so all of them see the same files."""
+        self.machine.barrier()
+        if self.machine.is_writer:
+            action()
+        self.machine.barrier()
+
+    def tell(self, message: str) -> None:
+        if self.machine.is_writer:
+            print(message, file=sys.stderr)
+
+    def save_record(self) -> None:
+        record = {k: v for k, v in vars(self).items() if k not in ("path", "machine")}
+        record["settings"] = asdict(self.settings)
+        write_json(self.path / "run.json", {"format": FORMAT, **record})
+
+    def weights_path(self, name: str) -> Path:
+        if name == "enhance":
+            return self.path / "plm" / "model.safetensors"
+        return self.path / "weights" / f"{name}.safetensors"
+
+    def checkpoint_path(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.pt"
+
+    def predictions_path(self, row: str, split: str = "test") -> Path:
+        return self.path / "predictions" / f"{row}.{split}.jsonl"
+
+    def require(self, name: str) -> None:
+        if name not in self.trained:
+            raise UserError(f"{self.path} has not trained {name} yet. Run that stage first.")
+        if not self.weights_path(name).is_file():
+            raise UserError(
+                f"the trained weights {self.weights_path(name)} are missing. "
+                "Restore the file, or train again with a new --out."
+            )
+
+    def finish(self, name: str, method: Method, save: Callable[[], None] | None = None) -> None:
+        """In an order that can be cut anywhere: the weights, the record, the checkpoint."""
+        self.trained[name] = sum(p.numel() for p in method.parameters() if p.requires_grad)
+        self.write(save or (lambda: write_tensors(self.weights_path(name), own_tensors(method))))
+        self.write(self.save_record)
+        self.write(lambda: self.checkpoint_path(name).unlink(missing_ok=True))
+
+    def bart(self, name: str | Path | None = None, shape: str = "plm") -> Bart:
+        """The enhanced PLM, or the BART of that name, or a new one with that role's shape."""
+        if name is None:
+            self.require("enhance")
+            name = self.path / "plm"
+        config = load_config(self.path / shape if name == SCRATCH else name, ("bart",))
+        config = replace(config, dropout=self.settings.dropout)
+        return Bart(config) if name == SCRATCH else load_model(Bart, config, name)
+
+    def _prompter(self, pretrained: bool) -> tuple[Encoder, Tokenizer]:
+        settings, folder = self.settings, self.path / "prompter"
+        config = replace(load_config(folder, ("roberta", "bert")), dropout=settings.dropout)
+        if pretrained and settings.prompter != SCRATCH and not settings.random_prompter:
+            encoder = load_model(Encoder, config, settings.prompter)
+        else:
+            encoder = Encoder(config)
+        encoder.tokens.requires_grad_(not settings.freeze_embeddings)
+        if settings.freeze_prompter:
+            encoder.requires_grad_(False)
+        return encoder, Tokenizer.load(folder)
+
+    def parts(self, name: str, plm: Bart, pretrained: bool = True) -> Parts:
+        recipe = self.settings.recipes.get(name)
+        return Parts(
+            plm,
+            Tokenizer.load(self.path / "plm"),
+            self.settings,
+            recipe.lengths if recipe else (0, 0),
+            lambda: self._prompter(pretrained),
+        )
+
+    def load(self, name: str) -> Method:
+        """A finished training, ready for use. Needs nothing from outside the folder."""
+        reads = name == "oracle" or name.startswith("reader-")
+        plm = self.bart(SCRATCH, shape="reader") if reads else self.bart()
+        method = method_class(name)(self.parts(name, plm, pretrained=False))
+        if name != "unprompted":
+            self.require(name)
+            path = self.weights_path(name)
+            copy_tensors(read_tensors(path), own_tensors(method), path)
+        return method.to(self.machine.device).eval()
+
+    def save_gold(self, examples: list[Example]) -> None:
+        records = ({k: v for k, v in asdict(e).items() if k != "origin"} for e in examples)
+        write_records(self.path / "test.jsonl", records)
+
+    def gold(self) -> list[Example]:
+        return [
+            Example(
+                record["question"],
+                tuple(record["facts"]),
+                record["answer"],
+                tuple(Triple(*triple) for triple in record["triples"]),
+                record["hypernym"],
+            )
+            for _, record in read_records(self.path / "test.jsonl")
+        ]
+
+    def known(self) -> dict[str, bool]:
+        """Whether the enhanced PLM completes each fact exactly."""
+        path = self.path / "knowledge.json"
+        return read_json(path) if path.exists() else {}
+
+    def log(self, entry: dict[str, Any]) -> None:
+        if self.machine.is_writer:
+            try:
+                with (self.path / "log.jsonl").open("a", encoding="utf-8") as file:
+                    file.write(json.dumps(entry) + "\n")
+            except OSError as error:
+                raise UserError(
+                    f"could not write the log: {error}. Free some space and run the command again."
+                ) from None
+
+    def history(self) -> list[dict[str, Any]]:
+        path = self.path / "log.jsonl"
+        # What follows the last newline is empty, or a line that was cut short.
+        lines = read_text(path).split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def rewind_log(self, name: str, step: int) -> None:
+        """Forget the steps after the checkpoint: they are about to be taken again."""
+        kept = [e for e in self.history() if e["training"] != name or e["step"] <= step]
+        write_records(self.path / "log.jsonl", kept)

@@ -1,0 +1,331 @@
+"""Train iCAP and its baselines: one loop, run by four stages. `flags.py` has the command line.
+
+    enhance   the PLM memorises every fact
+    prompt    each method learns to make the PLM say the next fact
+    recall    each method recalls chains on its own
+    read      a second BART learns to answer from those chains
+
+Whatever the run folder already holds is skipped, so the same command resumes a run.
+"""
+
+import argparse
+import math
+import sys
+import time
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
+
+import data
+import devices
+import evaluate
+from corpora import load_dataset
+from data import Dataset, Pair
+from devices import Machine
+from errors import UserError, explained
+from files import atomic, write_json, write_records
+from filler import FillerTuning
+from flags import parse_flags
+from metrics import read_predictions
+from model import Bart, Layer
+from prepare import locked, prepare
+from prompter import METHODS, FineTuning, Method
+from results import results, table, worked_example
+from runs import Run, method_class, method_of, seed_everything
+from settings import Recipe
+from weights import read_tensors, save_bart
+
+WARM_UP = 0.06  # share of the steps
+LOG_EVERY = 10  # steps; only then does the host wait for the device
+
+
+def backward(
+    method: Method, model: nn.Module, batch: list[Pair], machine: Machine, scaler: torch.GradScaler
+) -> Tensor:
+    """Accumulate the gradient of one batch. `model` is the method, or DDP around it.
+
+    The loss is a mean over the *whole* batch's tokens, so it does not matter how the batch is
+    divided among micro-batches and processes. DDP averages, hence the factor `processes`.
+    """
+    tokens = sum(len(method.tokenizer.encode(pair.target)) + 1 for pair in batch)
+    mine = batch[machine.rank :: machine.processes]
+    # A process with no rows must still join the exchange of gradients: it adds zero.
+    weight = machine.processes if mine else 0
+    pieces = data.chunks(mine or batch[:1], machine.micro_batch)
+    total = torch.zeros((), device=machine.device)
+    for piece in pieces:
+        waits = isinstance(model, DistributedDataParallel) and piece is not pieces[-1]
+        with model.no_sync() if waits else nullcontext():  # type: ignore[operator]
+            with machine.autocast():
+                loss, stop_loss, _ = model(piece)
+            loss = weight * (
+                loss / tokens + method.settings.stopper_weight * stop_loss / len(batch)
+            )
+            scaler.scale(loss).backward()
+        total += loss.detach()
+    return total
+
+
+def update(optimizer: torch.optim.Optimizer, scaler: torch.GradScaler, lr: float) -> None:
+    (group,) = optimizer.param_groups
+    group["lr"] = lr
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(group["params"], 1.0)
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+
+
+def schedule(step: int, steps: int) -> float:
+    """The share of the peak learning rate at step 1 ... steps: up, then down."""
+    warm_up = math.ceil(WARM_UP * steps)
+    return min(step / warm_up, (steps + 1 - step) / (steps + 1 - warm_up))
+
+
+def compile_layers(method: Method) -> None:
+    """Layer by layer, for any batch shape: all share a few graphs, and weights keep their names."""
+    torch.compiler.reset()
+    for layer in method.modules():
+        if isinstance(layer, Layer):
+            layer.compile(dynamic=True)
+
+
+def validate(method: Method, pairs: list[Pair], machine: Machine) -> tuple[float, float]:
+    """The share of targets that greedy decoding would get exactly, and the loss per token."""
+
+    def check(piece: list[Pair]) -> list[tuple[bool, float, int]]:
+        loss, _, hits = method(piece)
+        rows = hits.cpu().split([len(method.tokenizer.encode(p.target)) + 1 for p in piece])
+        share = loss.item() / len(piece)
+        return [(bool(row.all()), share, len(row)) for row in rows]
+
+    method.eval()
+    exact, loss, tokens = map(sum, zip(*machine.map(check, pairs), strict=True))
+    method.train()
+    return exact / len(pairs), loss / tokens
+
+
+def fit(
+    run: Run,
+    name: str,
+    method: Method,
+    recipe: Recipe,
+    train: list[Pair],
+    valid: list[Pair],
+) -> None:
+    """Train whatever requires a gradient. End with the epoch that did best on `valid`, if given."""
+    machine, seed = run.machine, run.settings.seed
+    model: nn.Module = method.to(machine.device).train()
+    trainable = {key: p for key, p in method.named_parameters() if p.requires_grad}
+    optimizer = torch.optim.AdamW(trainable.values(), weight_decay=0.0, fused=True)
+    scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
+    per_epoch = math.ceil(len(train) / recipe.batch)
+    steps = min(
+        max(per_epoch * recipe.epochs, recipe.min_steps), run.settings.max_steps or sys.maxsize
+    )
+
+    state: dict[str, Any] = {"step": 0, "best_score": (-1.0, 0.0), "best": {}}
+    checkpoint = run.checkpoint_path(name)
+    if checkpoint.exists():
+        state = read_tensors(checkpoint)
+        method.load_state_dict(state.pop("weights"), strict=False)
+        optimizer.load_state_dict(state.pop("optimizer"))
+        scaler.load_state_dict(state.pop("scaler") or scaler.state_dict())
+    run.write(partial(run.rewind_log, name, state["step"]))
+    if machine.compile:
+        compile_layers(method)
+    if machine.processes > 1:
+        model = DistributedDataParallel(method, broadcast_buffers=False)
+
+    losses: list[Tensor] = []
+    epoch: list[list[Pair]] = []
+    began = saved = time.monotonic()
+    bar = tqdm(
+        desc=name, total=steps, initial=state["step"], leave=False, disable=not machine.is_writer
+    )
+    for step in range(state["step"] + 1, steps + 1):
+        number, index = divmod(step - 1, per_epoch)
+        if index == 0 or not epoch:
+            epoch = data.batches(train, recipe.batch, f"{seed} {name} {number}")
+        seed_everything(seed, name, step, machine.rank)
+        losses.append(backward(method, model, epoch[index], machine, scaler))
+        update(optimizer, scaler, recipe.lr * schedule(step, steps))
+        bar.update()
+
+        epoch_ends = index + 1 == per_epoch or step == steps
+        if step % LOG_EVERY and not epoch_ends:
+            continue
+        loss = machine.mean(torch.stack(losses).mean())
+        losses.clear()
+        save = time.monotonic() - saved >= machine.checkpoint_seconds
+        to_check = trainable.values() if save or step == steps else []
+        if not math.isfinite(loss) or not all(p.isfinite().all() for p in to_check):
+            raise UserError(
+                f"training {name} gave a non-finite loss or weight by step {step}. Try --dtype "
+                f"float32, or delete {checkpoint} if it exists and lower the learning rate."
+            )
+        entry = {"training": name, "step": step, "loss": loss}
+        if valid and epoch_ends:
+            exact, valid_loss = validate(method, valid, machine)
+            entry |= {"valid_exact": 100 * exact, "valid_loss": valid_loss}
+            if (exact, -valid_loss) > state["best_score"]:
+                state["best_score"] = (exact, -valid_loss)
+                state["best"] = {k: p.detach().to("cpu", copy=True) for k, p in trainable.items()}
+        run.log(entry)
+        bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+        if save and machine.is_writer:
+            state["step"] = step
+            now = {"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
+            with atomic(checkpoint) as path, path.open("wb") as file:
+                torch.save(state | now | {"weights": trainable}, file)
+            saved = time.monotonic()
+    bar.close()
+    method.load_state_dict(state["best"], strict=False)
+    best = f", {100 * state['best_score'][0]:.1f}% of valid targets exact" if valid else ""
+    run.tell(f"{name}: {steps} steps in {time.monotonic() - began:.0f} s{best}")
+
+
+def enhance(run: Run, dataset: Dataset) -> None:
+    settings = run.settings
+    if "enhance" not in run.trained:
+        seed_everything(settings.seed, "enhance")
+        parts = run.parts("enhance", run.bart(settings.plm))
+        method = FillerTuning(parts, dataset) if settings.filler else FineTuning(parts)
+        if settings.enhance and settings.control != "random-model":  # which would erase it all
+            pairs = data.enhance_pairs(dataset.clozes, settings.mask)
+            fit(run, "enhance", method, settings.recipes["enhance"], pairs, valid=[])
+        seed_everything(settings.seed, "control")
+        plm = Bart(parts.plm.config) if settings.control == "random-model" else parts.plm.cpu()
+        if settings.control == "random-embedding":
+            nn.init.normal_(plm.tokens.weight, std=plm.config.init_std)
+        run.finish("enhance", method, partial(save_bart, plm, run.path / "plm"))
+    if not run.known():
+        unprompted = run.load("unprompted")
+        if unprompted.tokenizer.mask >= unprompted.plm.config.vocabulary:
+            return  # a PLM with no <mask> cannot be asked
+        probes = data.enhance_pairs(dataset.clozes, "object")
+        say = partial(unprompted.say, limit=run.limit)
+        said = run.machine.map(say, [probe.context for probe in probes], "knowledge")
+        known = {p.target: text == p.target for p, (text, _) in zip(probes, said, strict=True)}
+        run.write(partial(write_json, run.path / "knowledge.json", known))
+
+
+def prompt(run: Run, dataset: Dataset, name: str) -> None:
+    if name in run.trained:
+        return
+    seed_everything(run.settings.seed, name)
+    method = method_class(name)(run.parts(name, run.bart()))
+    view = data.single_pass_pairs if name.endswith("-single") else data.step_pairs
+    train, valid = view(dataset.splits["train"]), view(dataset.splits["valid"])
+    fit(run, name, method, run.settings.recipes[name], train, valid)
+    run.finish(name, method)
+
+
+def recall(run: Run, dataset: Dataset, row: str) -> None:
+    """Only the questions go in. The reader needs chains for the train and valid splits too."""
+    splits = ["test"] if dataset.read_by_rule else ["test", "valid", "train"]
+    if missing := [split for split in splits if not run.predictions_path(row, split).exists()]:
+        began, recaller = time.monotonic(), evaluate.recaller(run, row, run.load(method_of(row)))
+        for split in missing:
+            questions = [example.question for example in dataset.splits[split]]
+            chains = run.machine.map(recaller, questions, f"recall {row}, {split}")
+            pairs = zip(questions, chains, strict=True)
+            records = [{"question": question, "recalled": chain.facts} for question, chain in pairs]
+            run.write(partial(write_records, run.predictions_path(row, split), records))
+        run.tell(f"{row}: recalled in {time.monotonic() - began:.0f} s")
+
+
+def read(run: Run, dataset: Dataset, row: str) -> None:
+    """Train a row's reader and answer the test questions.
+
+    The oracle reads gold chains. A copy of it goes on to read each row's recalled chains.
+    PLM-QA is the enhanced PLM with nothing to read.
+    """
+
+    def chains(split: str) -> list[list[str]]:
+        examples, path = dataset.splits[split], run.predictions_path(row, split)
+        if row in ("oracle", "qa"):
+            return [list(example.facts) if row == "oracle" else [] for example in examples]
+        if not path.exists():
+            raise UserError(f"{run.path} has no chains for {row} yet. Run the recall stage first.")
+        return [record["recalled"] for record in read_predictions(path, examples)]
+
+    test, path = dataset.splits["test"], run.predictions_path(row)
+    if path.exists() and "answer" in read_predictions(path, test)[0]:
+        return
+    name, test_chains = evaluate.reader_of(row), chains("test")
+    if name not in run.trained and not (dataset.read_by_rule and row != "qa"):
+        seed_everything(run.settings.seed, name)
+        if name == row:
+            start = run.settings.reader if row == "oracle" else None
+            reader: Method = FineTuning(run.parts(name, run.bart(start)))
+        else:
+            reader = run.load("oracle")
+        train, valid = (data.reader_pairs(dataset.splits[s], chains(s)) for s in ("train", "valid"))
+        fit(run, name, reader, run.settings.recipes[row if name == row else "reader"], train, valid)
+        run.finish(name, reader)
+    answers = evaluate.answer(run, row, [example.question for example in test], test_chains)
+    records = [
+        {"question": example.question, "recalled": chain, "answer": answer}
+        for example, chain, answer in zip(test, test_chains, answers, strict=True)
+    ]
+    run.write(partial(write_records, path, records))
+
+
+def recall_rows(run: Run, methods: list[str], reask: bool) -> list[str]:
+    rows = []
+    for name in methods:
+        rows.append(name)
+        if method_class(name).has_stopper and run.settings.stopper_weight > 0:
+            rows.append(f"{name}-stopper")
+        if reask and name in METHODS:
+            rows.append(f"{name}-reask")
+    return [*rows, "unprompted"]
+
+
+def run_stages(run: Run, dataset: Dataset, args: argparse.Namespace) -> None:
+    methods = [name for name in args.method if name not in ("qa", "oracle")]
+    rows = recall_rows(run, methods, args.reask or (args.all_rows and bool(run.relations)))
+    if "enhance" in args.stage:
+        enhance(run, dataset)
+    if "prompt" in args.stage:
+        for name in methods:
+            prompt(run, dataset, name)
+    if "recall" in args.stage:
+        for row in rows:
+            recall(run, dataset, row)
+    if "read" in args.stage:
+        for row in ["oracle", *rows, *(["qa"] if "qa" in args.method else [])]:
+            read(run, dataset, row)
+
+
+@explained("Interrupted. Run the same command again to go on from the last checkpoint.")
+def main(argv: list[str] | None = None) -> None:
+    settings, args = parse_flags(argv)
+    speed = {key: getattr(args, key) for key in ("micro_batch", "compile", "checkpoint_seconds")}
+    with devices.start(args.device, args.dtype, **speed) as machine:
+        with machine.writer_first():  # which downloads the data
+            dataset = load_dataset(args.dataset, args.data_dir, settings.seed, settings.sizes)
+        if args.reask:
+            evaluate.check_reask(dataset.relations)
+        with locked(args.out, machine):
+            with machine.writer_first():
+                run = prepare(args.out, settings, dataset, args.method, machine)
+            sizes = " / ".join(str(len(split)) for split in dataset.splits.values())
+            run.tell(
+                f"{run.path}: {sizes} questions, {len(dataset.clozes)} facts, {machine.device}"
+            )
+            run_stages(run, dataset, args)
+            if machine.is_writer:
+                result = results(run)
+                write_json(run.path / "results.json", result)
+                print(worked_example(run) + table(result))
+
+
+if __name__ == "__main__":
+    main()
