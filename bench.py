@@ -1,0 +1,232 @@
+"""Time our steps and the Hugging Face stack's, in turn, on the same rows with the same weights.
+
+Before a piece of work is timed, both sides must give the same loss or the same text in fp32.
+The learning rate is 0, so the optimiser does all its work and the weights stay equal.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import data
+import devices
+import peers
+import train
+from corpora import load_dataset
+from data import Dataset, Pair
+from devices import Machine
+from errors import UserError, explained
+from flags import add_device_flags, number
+from model import Bart, Config, Encoder
+from prompter import FineTuning, ICap, Method, Parts, PromptTuning, recall
+from results import markdown
+from settings import Settings
+from tokenizer import Tokenizer
+from weights import load_config, load_model
+
+Step = Callable[[Machine, list[Any]], Any]  # does one batch; returns its loss or its text
+AUTHORS_PADDING = (130, 50)
+WORKS = ("train", "recall", "enhance", "prompt")
+ROBERTA = Config("roberta", 50265, width=768, heads=12, inner=3072, layers=12)
+SHAPES = {
+    "base": Config("bart", 50265, width=768, heads=12, inner=3072, layers=6, decoder_layers=6),
+    "large": Config("bart", 50265, width=1024, heads=16, inner=4096, layers=12, decoder_layers=12),
+}
+
+
+def build_parts(args: argparse.Namespace, dataset: Dataset) -> Parts:
+    if args.random:
+        texts = [*dataset.clozes, *(example.question for example in dataset.examples)]
+        spare = ROBERTA.vocabulary - Tokenizer.from_words(texts).size
+        tokenizer = Tokenizer.from_words([*texts, *(f"spare{i}" for i in range(spare))])
+        plm, prompter = Bart(SHAPES[args.random]), (Encoder(ROBERTA), tokenizer)
+    else:
+        plm = load_model(Bart, load_config(args.plm, ("bart",)), args.plm)
+        tokenizer = Tokenizer.load(args.plm)
+        encoder = load_model(
+            Encoder, load_config(args.prompter, ("roberta", "bert")), args.prompter
+        )
+        prompter = encoder, Tokenizer.load(args.prompter)
+    return Parts(plm, tokenizer, Settings(), (args.prompts, args.prompts), lambda: prompter)
+
+
+def training_step(model: Method | peers.Peer, machine: Machine) -> Step:
+    """Both sides use fused AdamW and clip the gradient."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, weight_decay=0.0, fused=True)
+    scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
+    if machine.compile and isinstance(model, Method):
+        train.compile_layers(model)
+
+    def step(machine: Machine, batch: list[Pair]) -> Tensor:
+        if isinstance(model, Method):
+            loss = train.backward(model, model, batch, machine, scaler)
+        else:
+            with machine.autocast():
+                loss = model(batch)
+            scaler.scale(loss).backward()
+        train.update(optimizer, scaler, lr=0.0)
+        return loss.detach()
+
+    return step
+
+
+def seconds(work: Callable[[], object], machine: Machine) -> float:
+    def now() -> float:
+        if machine.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter()
+
+    began = now()
+    work()
+    return now() - began
+
+
+def profiled(work: Callable[[], Any], machine: Machine) -> tuple[Any, float, float]:
+    """The result, the most bytes that the work held at once, and its matrix products' FLOPs."""
+    with torch.profiler.profile(profile_memory=True, with_flops=True) as profile:
+        result = work()
+    events = profile.profiler.kineto_results.events()
+    changes = [
+        event.nbytes()
+        for event in sorted(events, key=lambda event: event.start_ns())
+        if event.name() == "[memory]" and event.device_type().name.lower() == machine.device.type
+    ]
+    flops = sum(event.flops() for event in events if event.name().endswith("mm"))
+    return result, max(accumulate(changes), default=0), flops
+
+
+def matrix_rate(machine: Machine) -> float:
+    """FLOP/s: the best of several products of the feed-forward block's shape."""
+    rows = 2048 if machine.device.type == "cpu" else 65536
+    x, w = (torch.randn(n, 768, device=machine.device, dtype=machine.dtype) for n in (rows, 3072))
+    return 2 * rows * 768 * 3072 / min(seconds(lambda: x @ w.T, machine) for _ in range(10))
+
+
+def race(
+    work: str, sides: dict[str, Step], batches: list[list[Any]], machine: Machine
+) -> dict[str, dict[str, Any]]:
+    """The first side is ours. The first batch is checked and profiled, and then all are timed."""
+    exact, expected = replace(machine, dtype=torch.float32), None
+    figures: dict[str, dict[str, Any]] = {}
+    for side, step in sides.items():
+        print(f"{work}: checking {side}", file=sys.stderr)
+        step(exact, batches[0][:2])  # allocates the optimiser's state
+        result, peak, flops = profiled(partial(step, exact, batches[0]), machine)
+        expected = result if expected is None else expected
+        loss = isinstance(result, Tensor)
+        if not (math.isclose(result, expected, rel_tol=1e-4) if loss else result == expected):
+            raise UserError(f"{work}: {side} gave {result}, but we gave {expected}")
+        if machine.dtype != torch.float32:
+            _, peak, flops = profiled(partial(step, machine, batches[0]), machine)
+        figures[side] = {"peak_gb": peak / 1e9, "flops": flops, "times": []}
+    for batch in batches:
+        for side, step in sides.items():
+            figures[side]["times"].append(seconds(partial(step, machine, batch), machine))
+    for own in figures.values():
+        pairs = zip(own["times"], figures["ours"]["times"], strict=True)
+        own["speedup"] = statistics.median(theirs / ours for theirs, ours in pairs)
+        own["seconds"] = statistics.median(own["times"])
+        own["gflops"] = own.pop("flops") / own["times"][0] / 1e9
+    return figures
+
+
+def sides_of(work: str, parts: Parts, dataset: Dataset, machine: Machine) -> dict[str, Step]:
+    if work == "enhance":
+        plm = FineTuning(parts).to(machine.device)
+        return {
+            "ours": training_step(plm, machine),
+            "peer": training_step(peers.Peer(plm), machine),
+        }
+    if work == "prompt":  # with encoder prompts alone, which is all that peft has
+        ours = PromptTuning(replace(parts, lengths=(parts.lengths[0], 0))).to(machine.device)
+        peer = peers.PromptTuningPeer(ours)
+        return {"ours": training_step(ours, machine), "peer": training_step(peer, machine)}
+    icap = ICap(parts).to(machine.device)
+    twin = peers.ICapPeer(icap)
+    if work == "train":
+        padded = peers.ICapPeer(icap)
+        padded.pad_to = AUTHORS_PADDING
+        models: dict[str, Method | peers.Peer] = {"ours": icap, "peer": twin, "padded": padded}
+        return {side: training_step(model, machine) for side, model in models.items()}
+
+    def recalling(loop: Callable[..., list[Any]], machine: Machine, batch: list[Any]) -> list[Any]:
+        # An untrained prompter seldom ends a fact, so stop where the longest gold fact does.
+        limit = max(len(parts.tokenizer.encode(fact)) for e in batch for fact in e.facts) + 1
+        questions = [example.question for example in batch]
+        chains = machine.map(partial(loop, steps=dataset.steps, limit=limit), questions)
+        return [getattr(chain, "facts", chain) for chain in chains]
+
+    return {
+        "ours": partial(recalling, partial(recall, icap)),
+        "peer": partial(recalling, twin.recall),
+    }
+
+
+def measure(args: argparse.Namespace, machine: Machine) -> dict[str, Any]:
+    torch.manual_seed(0)
+    name = args.dataset or ("world" if args.random else "2wiki")
+    dataset = load_dataset(name, args.data_dir, sizes=(2000, 1, 1))
+    parts, examples = build_parts(args, dataset), dataset.splits["train"]
+    rows: dict[str, list[Any]] = {
+        "train": data.step_pairs(examples),
+        "recall": examples,
+        "enhance": data.enhance_pairs(dataset.clozes, "all"),
+        "prompt": data.step_pairs(examples),
+    }
+    result: dict[str, Any] = {"dataset": name, "matrix_gflops": matrix_rate(machine) / 1e9}
+    for work in args.work:
+        batches = data.batches(rows[work], args.batch, "bench")[: args.repeats]
+        result[work] = race(work, sides_of(work, parts, dataset, machine), batches, machine)
+        for side in list(result[work])[1:]:
+            result[f"{work}_vs_{side}"] = result[work][side]["speedup"]
+    return result
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--json", action="store_true")
+    add("--work", nargs="+", choices=WORKS, default=WORKS)
+    add("--plm", default="facebook/bart-base")
+    add("--prompter", default="FacebookAI/roberta-base")
+    add("--random", choices=list(SHAPES), help="random weights of this BART's shape: no download")
+    add("--dataset", help="default: 2wiki, or with --random the built-in world")
+    add("--data-dir", type=Path, default=Path("data"))
+    add("--prompts", type=number(int, 1), default=30, help="on each side (default: 30)")
+    add("--batch", type=number(int, 1), default=16)
+    add("--repeats", type=number(int, 1), default=5, help="batches to time (default: 5)")
+    add("--compile", action="store_true", help="our layers")
+    add_device_flags(parser)
+    args = parser.parse_args(argv)
+    options = {"micro_batch": args.batch, "compile": args.compile}
+    with explained(), devices.start(args.device, args.dtype, **options) as machine:
+        result = measure(args, machine)
+    lines = [["work", "median s", "our speed-up", "peak GB", "of matrix rate"]]
+    for work in args.work:
+        for side, figures in result[work].items():
+            share = figures["gflops"] / result["matrix_gflops"]
+            speedup = "" if side == "ours" else f"{figures['speedup']:.2f}×"
+            time_taken, peak = f"{figures['seconds']:.3g}", f"{figures['peak_gb']:.2f}"
+            lines.append([f"{work}, {side}", time_taken, speedup, peak, f"{share:.0%}"])
+    note = (
+        f"{result['dataset']}, {machine.device}, {machine.dtype}, {torch.get_num_threads()} "
+        f"threads; matrix rate {result['matrix_gflops']:.0f} GFLOP/s"
+    )
+    print(json.dumps(result) if args.json else f"{markdown(lines)}\n\n{note}")
+
+
+if __name__ == "__main__":
+    main()
