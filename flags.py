@@ -32,7 +32,7 @@ def method_names() -> list[str]:
 
 
 def _trainings() -> list[str]:
-    return ["enhance", *method_names(), "reader"]
+    return ["enhance", "scatter", *method_names(), "reader"]
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
@@ -78,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--enhance", action=switch, help="make the PLM memorise the facts first")
     add("--mask", choices=["object", "all"], help="which elements enhancement masks")
     add("--filler", action=switch, help="bury each cloze in random words during enhancement")
+    add("--scatter", action=switch, help="then go on with each subject moved among other names")
     add("--control", choices=["random-model", "random-embedding"], help="reset the enhanced PLM")
     add("--steps", type=positive, help="facts to recall for each question")
     add("--projection-std", type=number(float, 0), help="of iCAP's projection at the start")
@@ -132,7 +133,7 @@ def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
     recipes: dict[str, Recipe] = {}
     for name in _trainings():
         # A single-pass form starts from its method's recipe, and a new method from iCAP's.
-        keys = (name, name.removesuffix("-single"), "icap")
+        keys = (name, name.removesuffix("-single"), "enhance" if name == "scatter" else "icap")
         recipe = next(base.recipes[key] for key in keys if key in base.recipes)
         given = _given(args, Recipe, name.replace("-", "_") + "_")
         if "epochs" in given:  # then that many are meant, not the preset's minimum

@@ -69,8 +69,11 @@ def _differences(run: Run, settings: Settings, dataset: Dataset, names: list[str
     old, new = asdict(run.settings), asdict(settings)
     old_recipes, new_recipes = old.pop("recipes"), new.pop("recipes")
     # A recipe may change until its training has left something in the folder.
-    started = [*run.trained, *(path.stem for path in run.path.glob("checkpoints/*.pt"))]
-    for name in set(names) & {"reader" if s.startswith("reader-") else s for s in started}:
+    started = {*run.trained, *(path.stem for path in run.path.glob("checkpoints/*.pt"))}
+    if "enhance" in run.trained or "scatter" in started:  # one PLM comes out of the two
+        started |= {"enhance", "scatter"}
+    started = {"reader" if name.startswith("reader-") else name for name in started}
+    for name in started & set(names) & set(old_recipes):
         old |= {f"{name}-{key}": value for key, value in old_recipes[name].items()}
         new |= {f"{name}-{key}": value for key, value in new_recipes[name].items()}
     differences = [
@@ -112,7 +115,7 @@ def locked(path: Path, machine: Machine) -> Iterator[None]:
 def prepare(
     path: Path, settings: Settings, dataset: Dataset, methods: list[str], machine: Machine
 ) -> Run:
-    names = ["enhance", *methods, "oracle", "reader"]
+    names = ["enhance", *["scatter"] * settings.scatter, *methods, "oracle", "reader"]
     recipes = {name: settings.recipes[name] for name in names}
     run = Run.open(path, machine) if (path / "run.json").exists() else None
     if run:
@@ -155,6 +158,7 @@ def prepare(
         _create(run, blueprints, dataset)
     if machine.is_writer:
         run.save_record()
+        run.remove_old_checkpoints()
     return run
 
 

@@ -84,6 +84,10 @@ class Method(nn.Module):
         return self
 
 
+def random_words(table: nn.Embedding, count: int) -> Tensor:
+    return table.weight[torch.randint(table.num_embeddings, (count,))].detach()
+
+
 class ICap(Method):
     """The context-aware prompter: prompts = projection(prompter(slots, context))."""
 
@@ -94,7 +98,9 @@ class ICap(Method):
         super().__init__(parts)
         self.prompter, self.prompter_tokenizer = parts.load_prompter()
         d, D = self.prompter.config.width, self.plm.config.width
-        self.slots = nn.Parameter(torch.randn(sum(self.lengths), d) * self.prompter.config.init_std)
+        # Slots start as random words. As small noise they would look alike to a pretrained
+        # prompter, and it would write the same vector into every prompt position.
+        self.slots = nn.Parameter(random_words(self.prompter.tokens, sum(self.lengths)))
         self.projection = nn.Linear(d, D, bias=False)
         nn.init.normal_(self.projection.weight, std=self.settings.projection_std)
         self.stopper = nn.Sequential(
@@ -178,8 +184,7 @@ class PromptTuning(Method):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        tokens = torch.randint(self.plm.config.vocabulary, (sum(self.lengths),))
-        self.vectors = nn.Parameter(self.plm.tokens.weight[tokens])
+        self.vectors = nn.Parameter(random_words(self.plm.tokens, sum(self.lengths)))
 
     def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
         encoder, decoder = self.vectors.expand(len(contexts), -1, -1).split(self.lengths, 1)

@@ -11,7 +11,7 @@ from prompter import ICap
 from results import cells, notes, predictions, results, showcase
 from runs import Run, method_of
 
-SAMPLES, PICTURES = 8, 3
+SAMPLES, FAILURES, PICTURES = 6, 3, 3
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
        max-width: 62rem; margin: 0 auto; padding: 1rem; overflow-wrap: anywhere }
@@ -20,7 +20,7 @@ h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccd } h3, h4 { margin: .6rem 
 th, td { padding: .25rem .6rem; text-align: right; white-space: nowrap }
 tr { border-bottom: 1px solid #e3e6ec } tr > :first-child { text-align: left }
 .grid { display: grid; gap: .5rem 1.5rem;
-        grid-template-columns: repeat(auto-fill, minmax(min(14rem, 100%), 1fr)) }
+        grid-template-columns: repeat(auto-fill, minmax(min(14rem, 45%), 1fr)) }
 .pair { grid-template-columns: repeat(auto-fit, minmax(min(20rem, 100%), 1fr)) }
 article { border: 1px solid #ccd; border-radius: 6px; padding: .3rem 1rem 1rem; margin: 1rem 0 }
 ol { margin: 0; padding-left: 1.5rem } figure { margin: 0 } small { color: #566 }
@@ -182,6 +182,8 @@ def report(run: Run, row: str | None = None) -> str:
         tag("h2", "Why chains fail"),
         *_failures(run, gold, [p["recalled"] for p in predicted]),
     ]
+    failed = [(e, p) for e, p in samples[SAMPLES:] if first_errors([e], [p["recalled"]], {})]
+    body += [_sample(*sample) for sample in failed[:FAILURES]]
 
     meta = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     head = tag("head", Html(meta), tag("title", title), tag("style", Html(STYLE)))

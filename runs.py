@@ -118,7 +118,11 @@ class Run:
         self.trained[name] = sum(p.numel() for p in method.parameters() if p.requires_grad)
         self.write(save or (lambda: write_tensors(self.weights_path(name), own_tensors(method))))
         self.write(self.save_record)
-        self.write(lambda: self.checkpoint_path(name).unlink(missing_ok=True))
+        self.write(self.remove_old_checkpoints)
+
+    def remove_old_checkpoints(self) -> None:
+        for name in [*self.trained, *["scatter"] * ("enhance" in self.trained)]:
+            self.checkpoint_path(name).unlink(missing_ok=True)
 
     def bart(self, name: str | Path | None = None, shape: str = "plm") -> Bart:
         """The enhanced PLM, or the BART of that name, or a new one with that role's shape."""

@@ -36,13 +36,14 @@ class Settings:
     enhance: bool = True
     mask: str = "object"
     filler: bool = True
+    scatter: bool = False
     control: str | None = None
     steps: int = 0
     projection_std: float = 0.002  # small, so that the first prompts hardly disturb the PLM
     stopper_weight: float = 0.1
     freeze_prompter: bool = False
     random_prompter: bool = False
-    # By training: "enhance", each method, "qa", "oracle", and "reader" (on recalled facts).
+    # For "enhance", "scatter", each method, "qa", "oracle", and "reader" (on recalled facts).
     recipes: dict[str, Recipe] = field(default_factory=dict)
 
 
@@ -51,10 +52,10 @@ TINY = Settings(
     recipes={
         "enhance": Recipe(3e-3, 60, 64, (0, 2), min_steps=1000),
         "icap": Recipe(1.5e-3, 5, 32, (6, 2), min_steps=400),
-        "prompt": Recipe(3e-2, 5, 32, (6, 2), min_steps=400),
-        "prefix": Recipe(3e-2, 5, 32, (10, 10), min_steps=400),
-        "finetune": Recipe(1e-3, 5, 32, min_steps=400),
-        "qa": Recipe(1e-3, 5, 32, min_steps=400),
+        "prompt": Recipe(0.25, 5, 32, (6, 2), min_steps=400),
+        "prefix": Recipe(0.25, 5, 32, (10, 10), min_steps=400),
+        "finetune": Recipe(2e-4, 5, 32, min_steps=400),
+        "qa": Recipe(2e-4, 5, 32, min_steps=400),
         "oracle": Recipe(1e-3, 2, 32, min_steps=180),
         "reader": Recipe(1e-3, 1, 32, min_steps=90),
     },
@@ -66,8 +67,10 @@ SMALL = Settings(
     prompter="distilbert/distilroberta-base",
     freeze_embeddings=True,
     filler=False,
+    scatter=True,
     recipes={
         "enhance": Recipe(2e-4, 11, 16),
+        "scatter": Recipe(1.5e-4, 4, 16, (0, 2)),
         "icap": Recipe(1e-4, 6, 8, (6, 2)),
         "prompt": Recipe(2e-2, 3, 8, (10, 4)),
         "prefix": Recipe(3e-2, 3, 8, (10, 10)),

@@ -29,7 +29,7 @@ from data import Dataset, Pair
 from devices import Machine
 from errors import UserError, explained
 from files import atomic, write_json, write_records
-from filler import FillerTuning
+from filler import FillerTuning, ScatterTuning
 from flags import parse_flags
 from metrics import read_predictions
 from model import Bart, Layer
@@ -199,6 +199,9 @@ def enhance(run: Run, dataset: Dataset) -> None:
         if settings.enhance and settings.control != "random-model":  # which would erase it all
             pairs = data.enhance_pairs(dataset.clozes, settings.mask)
             fit(run, "enhance", method, settings.recipes["enhance"], pairs, valid=[])
+            if settings.scatter:
+                method = ScatterTuning(run.parts("scatter", parts.plm), dataset)
+                fit(run, "scatter", method, settings.recipes["scatter"], pairs, valid=[])
         seed_everything(settings.seed, "control")
         plm = Bart(parts.plm.config) if settings.control == "random-model" else parts.plm.cpu()
         if settings.control == "random-embedding":
