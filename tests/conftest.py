@@ -1,0 +1,82 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import train
+from corpora import load_dataset
+from devices import Machine
+from model import Bart, Config, Encoder
+from prompter import Parts
+from settings import Settings
+from tokenizer import Tokenizer
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = ROOT / "example"
+CPU = Machine(torch.device("cpu"))
+# Enough to pass through every stage in a moment.
+SMOKE = "--width 16 --heads 2 --layers 1 --max-examples 7 --max-steps 2 --device cpu".split()
+torch.set_num_threads(1)  # models this small gain nothing from more
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    path = Path(os.environ.get("ICAP_SHARED", ROOT.parent / "shared"))
+    if not (path / "data").is_dir():
+        pytest.skip(f"needs the authors' data at {path}; set ICAP_SHARED")
+    return path
+
+
+@pytest.fixture(scope="session")
+def world():
+    return load_dataset("world", Path(), sizes=(24, 4, 4))
+
+
+@pytest.fixture
+def parts(world):
+    """Two-layer models with weights large enough that every input matters."""
+    tokenizer = Tokenizer.from_words([*world.clozes, *(e.question for e in world.examples), "a; a"])
+    config = Config("bart", tokenizer.size, 32, 4, 48, layers=2, decoder_layers=2, init_std=0.2)
+    encoder = Encoder(replace(config, kind="roberta", width=24, decoder_layers=0))
+    return Parts(Bart(config), tokenizer, Settings(), (3, 2), lambda: (encoder, tokenizer))
+
+
+def smoke(out, *flags):
+    train.main([*SMOKE, "--out", str(out), *map(str, flags)])
+    return out
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """A run with every row. Copy it before changing it."""
+    return smoke(tmp_path_factory.mktemp("finished"), "--method", "all")
+
+
+def refusal(function, *args):
+    """The message with which a command ends."""
+    with pytest.raises(SystemExit) as stopped:
+        function(*args)
+    assert str(stopped.value.code).startswith("error: ")
+    return stopped.value.code
+
+
+def start(*args, **options):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, *map(str, args)]
+    return subprocess.Popen(command, cwd=ROOT, env=environment, **pipes, **options)
+
+
+def gradients(module):
+    found = {key: p.grad for key, p in module.named_parameters() if p.grad is not None}
+    module.zero_grad()
+    return found

@@ -1,0 +1,68 @@
+import json
+from pathlib import Path
+
+from conftest import refusal
+
+import convert
+import metrics
+from corpora import load_dataset, read_examples, tidy
+
+
+def converted(out, kind, path, *flags):
+    convert.main([kind, "--train", str(path), "--out", str(out), *map(str, flags)])
+    return read_examples(out / "train.jsonl")
+
+
+def authors_chains(shared, name):
+    examples = load_dataset(name, shared / "data").examples
+    return {tidy(e.question): tuple(map(tidy, e.facts)) for e in examples}
+
+
+def test_2wiki_gives_the_authors_statements_from_json_and_json_lines(shared, tmp_path):
+    path, theirs = shared / "samples" / "2wiki_ids.json", authors_chains(shared, "2wiki")
+    ours = converted(tmp_path / "a", "2wiki", path)
+    assert len(ours) == 100 and all(e.facts == theirs[e.question] for e in ours)
+    (tmp_path / "lines").write_text("\n".join(map(json.dumps, json.loads(path.read_bytes()))))
+    assert converted(tmp_path / "b", "2wiki", tmp_path / "lines") == ours
+
+
+def test_r4c_gives_the_authors_facts(shared, tmp_path):
+    samples, theirs = shared / "samples", authors_chains(shared, "r4c")
+    hotpot = samples / "hotpot_dev_distractor_sample.json"
+    ours = converted(tmp_path, "r4c", samples / "r4c_dev_csf_sample.json", "--hotpot", hotpot)
+    assert len(ours) == 71 and all(sorted(e.facts) == sorted(theirs[e.question]) for e in ours)
+    assert sum(e.facts != theirs[e.question] for e in ours) == 14
+
+
+def test_lot_drops_and_counts_partial_rows_and_is_scored_as_lot(shared, tmp_path, capsys):
+    path = shared / "samples" / "lot_hypernyms_training_mix_short_dev.jsonl"
+    ours = converted(tmp_path, "lot", path)
+    assert len(ours) == 57 and "dropped 43 of 100" in capsys.readouterr().err
+    scores = metrics.score(ours, [{"recalled": example.facts} for example in ours])
+    assert scores == dict.fromkeys(["evi_r", "evi_r_star", "em"], [1.0] * 57)
+    assert all(example.facts[1] in path.read_text() for example in ours)  # LoT's own wording
+
+
+def test_a_subjects_hypernyms_are_merged():
+    pairs = [("pear", "fruit"), ("owl", "bird"), ("pear", "food")]
+    rows = [{"facts": [subject], "lot_hypernym": hypernym} for subject, hypernym in pairs]
+    convert.merge_hypernyms(rows)
+    assert [row["facts"][0] for row in rows[:2]] == ["A pear is a food, fruit.", "A owl is a bird."]
+
+
+def test_dev_is_halved_train_is_sampled_and_nothing_is_overwritten(tmp_path):
+    path, out = tmp_path / "in.json", tmp_path / "out"
+    rows = [{"question": f"q{i}", "answer": i, "evidences": [["s", "r", i]]} for i in range(20)]
+    path.write_text(json.dumps(rows))
+    converted(out, "2wiki", path, "--dev", path, "--train-share", 0.1)
+    splits = load_dataset(str(out), Path()).splits
+    assert [len(split) for split in splits.values()] == [2, 10, 10]
+    assert not set(splits["valid"]) & set(splits["test"])
+    assert "exists" in refusal(converted, out, "2wiki", path)
+
+
+def test_files_that_cannot_be_converted_say_why(tmp_path):
+    path = tmp_path / "test.json"
+    path.write_text('[{"question": "q", "answer": "", "evidences": []}]')
+    assert "official test file has none" in refusal(converted, tmp_path, "2wiki", path)
+    assert "record 1: not in the format of LoT" in refusal(converted, tmp_path, "lot", path)

@@ -1,0 +1,208 @@
+"""Datasets, their files, and batches. The property tests draw from seeded generators."""
+
+import functools
+import hashlib
+import http.server
+import json
+import random
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+from conftest import EXAMPLE, refusal, smoke
+
+import data
+import download
+from corpora import WIKI_RELATIONS, load_dataset, read_examples
+from data import Cloze, Example, Pair, Triple
+from errors import UserError
+from world import build_world
+
+WORDS = ["is", "of", "Red", "2", "Żuławski", "北京", "भारत", "</s>", "a;b", '"q"', "\\", "😀"]
+GOOD = {"question": "Who?", "answer": "Ann", "facts": [["Bo", "father", "Ann"], "Ann is old."]}
+
+
+def phrase(rng):
+    return " ".join(rng.choices(WORDS, k=rng.randint(1, 4)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_world_holds_out_the_facts_of_valid_and_test(seed):
+    splits = build_world(seed)
+    facts = {name: {f for e in split for f in e.facts} for name, split in splits.items()}
+    assert [len(split) for split in splits.values()] == [3000, 200, 400]
+    assert not facts["train"] & (facts["valid"] | facts["test"])
+    assert len({e.question for split in splits.values() for e in split}) == 3600
+    assert {len(e.facts) for e in splits["test"]} == {1, 2, 3}
+    assert splits == build_world(seed) != build_world(seed + 1)
+
+
+def test_each_stage_has_its_view_of_an_example():
+    triple = Triple("Red 2", "director", "Dean")
+    example = Example("q", (triple.text, "b c d"), "a", (triple,))
+    assert data.step_pairs([example]) == [
+        Pair(("q",), "Dean is director of Red 2", last=False),
+        Pair(("q", "Dean is director of Red 2"), "b c d", last=True),
+    ]
+    assert data.single_pass_pairs([example]) == [Pair(("q",), "Dean is director of Red 2; b c d")]
+    assert data.reader_pairs([example], [["x"]]) == [Pair(("q", "x"), "a")]
+    clozes = data.clozes_of({"test": [example]})
+    assert [pair.context for pair in data.enhance_pairs(clozes, "object")] == [
+        (Cloze("", " is director of Red 2"),),
+        (Cloze("b c", ""),),
+    ]
+    assert len(data.enhance_pairs(clozes, "all")) == 6
+
+
+def test_the_template_can_be_undone_whatever_the_names():
+    rng = random.Random(0)
+    for _ in range(2000):
+        triple = Triple(phrase(rng), rng.choice(WIKI_RELATIONS), phrase(rng))
+        assert data.parse_triple(triple.text, WIKI_RELATIONS) == triple
+        for element, cloze in zip(triple, triple.clozes, strict=True):
+            assert f"{cloze.before} {element}{cloze.after}".strip() == triple.text
+
+
+def test_span_clozes_mask_all_of_a_sentence_between_them():
+    rng = random.Random(0)
+    for sentence in (f"{phrase(rng)} {phrase(rng)}" for _ in range(300)):
+        clozes = data.span_clozes(sentence)
+        spans = [sentence.removeprefix(c.before).removesuffix(c.after).strip() for c in clozes]
+        assert all(spans) and " ".join(spans) == sentence
+
+
+def test_an_epoch_has_every_row_once_in_an_order_set_by_the_seed():
+    rng = random.Random(0)
+    for _ in range(200):
+        rows, size = list(range(rng.randint(20, 90))), rng.randint(1, 30)
+        batches = data.batches(rows, size, "a")
+        assert sorted(sum(batches, [])) == rows
+        assert all(len(batch) == size for batch in batches[:-1]) and batches[-1]
+        assert batches == data.batches(rows, size, "a") != data.batches(rows, size, "b")
+
+
+def test_files_as_people_save_them_give_the_clean_result(tmp_path):
+    rng, path = random.Random(0), tmp_path / "train.jsonl"
+
+    def untidy(text):
+        return (
+            rng.choice(["", " ", "\t"]) + text.replace(" ", rng.choice([" ", "  ", "\u2028"])) + " "
+        )
+
+    for _ in range(100):
+        expected, lines = [], []
+        for _ in range(3):
+            question, answer, sentence, *triple = (phrase(rng) for _ in range(6))
+            triple = Triple(*triple)
+            expected.append(Example(question, (triple.text, sentence), answer, (triple,)))
+            facts = [list(map(untidy, triple)), untidy(sentence)]
+            row = {
+                "id": [1],
+                "facts": facts,
+                "answer": untidy(answer),
+                "question": untidy(question),
+            }
+            lines += [
+                json.dumps(row, ensure_ascii=rng.random() < 0.5),
+                *rng.choice([[], ["", " "]]),
+            ]
+        text = rng.choice(["", "\ufeff"]) + rng.choice(["\n", "\r\n"]).join(lines)
+        path.write_bytes(text.encode())
+        assert read_examples(path) == expected
+
+
+def test_numbers_are_read_as_they_are_written(tmp_path):
+    (tmp_path / "a").write_text('{"question": "q", "answer": 3.10, "facts": [["a", "b", 1977]]}')
+    (example,) = read_examples(tmp_path / "a")
+    assert (example.answer, example.facts) == ("3.10", ("1977 is b of a",))
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        (b'{"question": ', "bad JSON"),
+        (b"[1]", "one JSON object"),
+        (b'{"question": "caf\xe9"}', "not UTF-8"),
+        (b'{"question": "q", "facts": ["a"]}', '"answer" is missing'),
+        ({"question": " "}, "the question is empty"),
+        ({"question": "\ud83d"}, "surrogate"),
+        ({"answer": None}, "the answer must be text or a number"),
+        ({"facts": []}, "chain"),
+        ({"facts": "a"}, "must be a list"),
+        ({"facts": [["a", "b"]]}, "fact 1 is neither"),
+        ({"facts": ["a", ["a", "", "c"]]}, "the relation of fact 2 is empty"),
+        ({"lot_hypernym": "bird"}, "every row"),
+        ({"question": "word " * 600}, "too long"),
+        ({"answer": "word " * 600}, "too long"),
+    ],
+)
+def test_a_bad_row_is_refused_before_training_with_file_line_and_cause(tmp_path, line, cause):
+    folder = shutil.copytree(EXAMPLE, tmp_path / "mine")
+    line = line if isinstance(line, bytes) else json.dumps(GOOD | line).encode()
+    (folder / "valid.jsonl").write_bytes(json.dumps(GOOD).encode() + b"\r\n\r\n" + line)
+    message = refusal(smoke, tmp_path / "run", "--dataset", folder, "--preset", "tiny")
+    assert "valid.jsonl, line 3" in message and cause in message
+    assert not (tmp_path / "run" / "run.json").exists()
+
+
+def test_an_empty_or_missing_split_is_refused(tmp_path):
+    with pytest.raises(UserError, match="train.jsonl is missing"):
+        load_dataset(str(tmp_path), Path())
+    (tmp_path / "train.jsonl").write_text("\n")
+    with pytest.raises(UserError, match="train.jsonl.* is empty"):
+        load_dataset(str(tmp_path), Path())
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves one file on loopback in place of the authors' repository."""
+    (tmp_path / "remote").mkdir()
+    (tmp_path / "remote" / "a.txt").write_bytes(b"one\ntwo\n")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "remote")
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=[0.01]).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(download, "URL", f"http://127.0.0.1:{httpd.server_port}")
+        monkeypatch.setitem(download.SHA256, "a.txt", hashlib.sha256(b"one\ntwo\n").hexdigest())
+        yield tmp_path / "remote" / "a.txt"
+        httpd.shutdown()
+
+
+def test_a_file_is_downloaded_once(server, tmp_path):
+    assert download.fetch_lines(tmp_path / "data", "a.txt") == ["one", "two"]
+    server.unlink()
+    assert download.fetch_lines(tmp_path / "data", "a.txt") == ["one", "two"]
+    with pytest.raises(UserError, match="could not download .*404"):
+        download.fetch_lines(tmp_path / "elsewhere", "a.txt")
+
+
+def test_a_wrong_checksum_is_refused_but_windows_line_ends_are_not(server, tmp_path):
+    server.write_text("one\n")
+    with pytest.raises(UserError, match="wrong checksum and was not kept"):
+        download.fetch_lines(tmp_path, "a.txt")
+    assert not (tmp_path / "a.txt").exists()
+    with pytest.raises(UserError, match="wrong checksum. Delete"):
+        download.fetch_lines(server.parent, "a.txt")
+    server.write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n\r\n")
+    assert download.fetch_lines(server.parent, "a.txt") == ["one", "two"]
+
+
+@pytest.mark.parametrize(
+    "name, sizes, facts",
+    [("2wiki", [15488, 6288, 6288], 55322), ("r4c", [2378, 1105, 1104], 11064)],
+)
+def test_the_papers_datasets_load_whole(shared, name, sizes, facts):
+    dataset = load_dataset(name, shared / "data")
+    assert [len(split) for split in dataset.splits.values()] == sizes
+    assert len(dataset.clozes) == facts
+    if name == "2wiki":
+        assert all(e.facts == tuple(t.text for t in e.triples) for e in dataset.examples)
+
+
+def test_a_lot_slice_takes_the_clozes_of_the_subjects_it_mentions(shared):
+    dataset = load_dataset("lot", shared / "data", sizes=(2, 1, 1))
+    facts = [fact for example in dataset.examples for fact in example.facts]
+    subjects = {forms[0].before for forms in dataset.clozes.values()}
+    assert all(any(fact.startswith(subject + " ") for fact in facts) for subject in subjects)
+    assert all(any(fact.startswith(subject + " ") for subject in subjects) for fact in facts)

@@ -1,0 +1,276 @@
+"""Our transformers against `transformers`, and decoding against the plain forward pass."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch.nn.utils.rnn import pad_sequence
+
+from data import Cloze
+from errors import UserError
+from model import Bart, Config, Encoder, Prompts
+from peers import twin
+from tokenizer import Tokenizer
+from weights import load_config, load_model, save_bart, save_config
+
+BART = Config("bart", 40, 32, 4, 48, layers=2, decoder_layers=2, positions=64, init_std=0.3)
+SOURCES = [[0, 5, 6, 7, 8, 9, 10, 2], [0, 11, 2], [0, 12, 13, 14, 2]]
+TARGETS = [[20], [21, 22, 23, 24], []]
+TEXTS = ["Who is the mother of Xawery Żuławski?", "Red 2", "David Lynch is director of Eraserhead"]
+
+
+def pad(rows, value=1):
+    ids = pad_sequence([torch.tensor(row) for row in rows], True, value)
+    return ids, pad_sequence([torch.ones(len(row), dtype=torch.long) for row in rows], True)
+
+
+def assert_near(ours, theirs):
+    assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max()
+
+
+@torch.no_grad()
+def check_bart(ours, theirs, sources, targets):
+    ids, mask = pad(sources)
+    decoder_ids, real = pad([[2, 0, *target] for target in targets])
+    logits = theirs(ids, mask, decoder_input_ids=decoder_ids).logits
+    assert_near(ours(sources, targets, Prompts()), logits[:, 1:][real[:, 1:].bool()])
+    theirs.generation_config = transformers.GenerationConfig(
+        decoder_start_token_id=2, eos_token_id=2, pad_token_id=1
+    )
+    output = theirs.generate(
+        ids, attention_mask=mask, decoder_input_ids=decoder_ids[:, :2], max_new_tokens=14
+    )
+    expected = [row[: (row + [2]).index(2)] for row in output[:, 2:].tolist()]
+    assert any(expected)
+    assert ours.generate(sources, Prompts(), 14) == expected
+
+
+@torch.no_grad()
+def check_encoder(ours, theirs, rows, padding):
+    """With real tokens as the slots, `transformers` numbers the positions by itself."""
+    slots = [30, 31, 32]
+    ids, mask = pad([row[:1] + slots + row[1:] for row in rows], padding)
+    states = ours(rows, ours.tokens.weight[slots].expand(len(rows), -1, -1))
+    assert_near(states, theirs(ids, mask).last_hidden_state[:, :4])
+
+
+def load_bart(name):
+    return load_model(Bart, load_config(name, ("bart",)), name)
+
+
+def test_a_saved_bart_loads_in_transformers_and_computes_the_same(tmp_path):
+    ours = Bart(BART).eval()
+    ours.logit_bias.normal_()
+    save_bart(ours, tmp_path)
+    theirs = transformers.BartForConditionalGeneration.from_pretrained(tmp_path)
+    check_bart(ours, theirs, SOURCES, TARGETS)
+    check_bart(load_bart(tmp_path), theirs, SOURCES, TARGETS)
+
+
+@pytest.mark.parametrize("kind, padding", [("roberta", 1), ("bert", 0)])
+def test_encoders_count_positions_as_transformers_does(kind, padding):
+    ours = Encoder(replace(BART, kind=kind, token_types=2)).eval()
+    check_encoder(ours, twin(ours), [[3, *row[1:]] for row in SOURCES], padding)
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("name", ["facebook/bart-base", "facebook/bart-large-cnn"])
+def test_pretrained_bart_equals_transformers(name):
+    tokenizer = Tokenizer.load(name)
+    theirs = transformers.BartForConditionalGeneration.from_pretrained(name)
+    sources, targets = [tokenizer.join((t,)) for t in TEXTS], [tokenizer.encode(t) for t in TEXTS]
+    check_bart(load_bart(name), theirs, sources, targets[::-1])
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize(
+    "name",
+    [
+        "FacebookAI/roberta-base",
+        "distilbert/distilroberta-base",
+        "google/bert_uncased_L-2_H-128_A-2",
+        "google-bert/bert-base-uncased",
+    ],
+)
+def test_pretrained_encoders_and_their_tokenizers_equal_transformers(name):
+    ours = load_model(Encoder, load_config(name, ("roberta", "bert")), name)
+    tokenizer, reference = Tokenizer.load(name), transformers.AutoTokenizer.from_pretrained(name)
+    rows = [tokenizer.join((text, "a fact")) for text in TEXTS]
+    assert rows == [reference(text, "a fact").input_ids for text in TEXTS]
+    check_encoder(ours, transformers.AutoModel.from_pretrained(name), rows, reference.pad_token_id)
+
+
+@pytest.mark.pretrained
+def test_mask_takes_the_space_before_it():
+    tokenizer = Tokenizer.load("facebook/bart-base")
+    ids = tokenizer.join((Cloze("Paris is ", " of France"),))
+    pieces = [tokenizer.backend.id_to_token(token) for token in ids]
+    assert pieces == ["<s>", "Paris", "Ġis", "<mask>", "Ġof", "ĠFrance", "</s>"]
+
+
+ODD = [
+    "a </s> b<mask> <s><pad>",
+    "Ann 's , dog . ( x ) ?  twice",
+    "北京 is 首都 of भारत",
+    "[SEP] 3.10",
+]
+
+
+@pytest.mark.parametrize(
+    "name", ["words", pytest.param("facebook/bart-base", marks=pytest.mark.pretrained)]
+)
+def test_typed_special_tokens_stay_text_and_decoding_changes_nothing(name, tmp_path):
+    (Tokenizer.from_words(ODD) if name == "words" else Tokenizer.load(name)).save(tmp_path)
+    tokenizer = Tokenizer.load(tmp_path)
+    for text in ODD:
+        assert not {0, 1, 2, 3, tokenizer.mask} & set(tokenizer.encode(text))
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_a_bert_with_only_vocab_txt_has_its_own_separator(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nred\n##s\n")
+    assert Tokenizer.load(tmp_path).join(("Reds", "[SEP]")) == [2, 5, 6, 3, 1, 1, 1, 3]
+
+
+def random_prompts(kind, rows):
+    if kind == "prefix":  # as long as the second source, which hides a mix-up of the two
+        return Prompts(None, None, *torch.randn(3, 2, 2, 3, 32))
+    return Prompts(torch.randn(rows, 3, 32), torch.randn(rows, 2, 32)) if kind else Prompts()
+
+
+@pytest.mark.parametrize("kind", [None, "prompts", "prefix"])
+def test_cached_batched_decoding_equals_uncached_decoding_of_each_row_alone(kind):
+    model = Bart(BART).eval()
+    sources = SOURCES + [[0, *torch.randint(3, 40, (n,)).tolist(), 2] for n in range(1, 10)]
+    prompts = random_prompts(kind, len(sources))
+
+    def alone(i):
+        own = prompts
+        if kind == "prompts":
+            own = Prompts(prompts.encoder[i : i + 1], prompts.decoder[i : i + 1])
+        output = []
+        while len(output) < 9 and (token := model([sources[i]], [output], own)[-1].argmax()) != 2:
+            output.append(token.item())
+        return output
+
+    for _ in range(40):  # favour </s> until rows end at different steps
+        model.logit_bias[0, 2] += 0.2
+        if len(set(map(len, outputs := model.generate(sources, prompts, 9)))) > 2:
+            break
+    assert len(set(map(len, outputs))) > 2
+    assert outputs == [alone(i) for i in range(len(sources))]
+
+
+def test_decoding_stops_at_the_last_position():
+    model = Bart(BART).eval()
+    model.logit_bias[0, 7] = 100
+    assert model.generate(SOURCES[:1], Prompts(), 1000) == [[7] * 62]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    save_bart(Bart(BART), tmp_path)
+    return load_file(tmp_path / "model.safetensors"), tmp_path
+
+
+def change_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("table", ["shared.weight", "model.decoder.embed_tokens.weight"])
+def test_the_embedding_table_may_have_either_name_and_the_bias_may_be_absent(saved, table):
+    tensors, folder = saved
+    tensors[table] = tensors.pop("model.shared.weight").clone()
+    del tensors["final_logits_bias"]
+    save_file(tensors, folder / "other")
+    (folder / "other").replace(folder / "model.safetensors")
+    model = load_bart(folder)
+    assert torch.equal(model.tokens.weight, tensors[table]) and not model.logit_bias.any()
+
+
+def test_an_fp16_bin_file_like_bart_larges_is_upcast(saved):
+    tensors, folder = saved
+    half = {key.removeprefix("model."): tensor.half() for key, tensor in tensors.items()}
+    half |= {f"{side}.version": torch.ones(1) for side in ("encoder", "decoder")}
+    half |= {
+        f"{side}.embed_tokens.weight": half["shared.weight"] for side in ("encoder", "decoder")
+    }
+    (folder / "model.safetensors").unlink()
+    torch.save(half, folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    weight = load_bart(folder).decoder.layers[1].up.weight
+    assert weight.dtype == torch.float32
+    assert torch.equal(weight, half["decoder.layers.1.fc1.weight"].float())
+
+
+def test_old_bert_files_say_gamma_and_beta(tmp_path):
+    config = replace(BART, kind="bert")
+    tensors = {key: torch.randn_like(t) for key, t in twin(Encoder(config)).state_dict().items()}
+    old = {
+        "bert." + key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
+        for key, tensor in tensors.items()
+    }
+    save_config(config, tmp_path)
+    save_file(old, tmp_path / "model.safetensors")
+    model = load_model(Encoder, config, tmp_path)
+    assert torch.equal(model.encoder.norm.bias, tensors["embeddings.LayerNorm.bias"])
+
+
+@pytest.mark.parametrize(
+    "key, value, cause",
+    [
+        ("model.encoder.layers.0.fc1.bias", None, "fc1.bias is missing"),
+        ("model.encoder.layers.0.fc1.bias", torch.zeros(1), r"has shape \[1\], not \[48\]"),
+        ("model.encoder.layer_norm.bias", torch.zeros(32), "layer_norm.bias is unknown"),
+        ("lm_head.weight", torch.zeros(40, 32), "untied"),
+    ],
+)
+def test_a_weight_that_does_not_fit_is_an_error(saved, key, value, cause):
+    tensors, folder = saved
+    changed = {k: t.clone() for k, t in (tensors | {key: value}).items() if t is not None}
+    save_file(changed, folder / "model.safetensors")
+    with pytest.raises(UserError, match=cause):
+        load_bart(folder)
+
+
+def test_a_truncated_weights_file_is_an_error(saved):
+    path = saved[1] / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(UserError, match="cut short"):
+        load_bart(saved[1])
+
+
+def test_loading_runs_no_code(saved):
+    folder = saved[1]
+
+    class Toucher:
+        def __reduce__(self):
+            return (folder / "ran").touch, ()
+
+    (folder / "model.safetensors").unlink()
+    torch.save({"shared.weight": Toucher()}, folder / "pytorch_model.bin")
+    with pytest.raises(UserError, match="more than tensors"):
+        load_bart(folder)
+    assert not (folder / "ran").exists()
+
+
+def test_generation_fields_of_a_config_are_ignored(saved):
+    change_config(
+        saved[1], no_repeat_ngram_size=3, num_beams=4, max_length=3, forced_bos_token_id=0
+    )
+    model = load_bart(saved[1])
+    model.logit_bias[0, 7] = 100
+    assert model.generate(SOURCES[:1], Prompts(), 8) == [[7] * 8]
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [({"scale_embedding": True}, "only False"), ({"model_type": "t5"}, "a t5 model")],
+)
+def test_another_architecture_is_refused(saved, change, cause):
+    change_config(saved[1], **change)
+    with pytest.raises(UserError, match=cause):
+        load_bart(saved[1])

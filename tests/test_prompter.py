@@ -1,0 +1,191 @@
+"""The methods and the recall loop."""
+
+import copy
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import CPU, ROOT, gradients, smoke
+
+import attention
+import bench
+import data
+import peers
+import prompter
+import train
+from data import Cloze
+from prompter import METHODS, FineTuning, ICap, PromptTuning, reask, recall, recall_at_once
+from results import results
+from runs import Run
+
+
+def teach(method, pairs, steps, lr):
+    optimizer = torch.optim.AdamW([p for p in method.parameters() if p.requires_grad])
+    scaler = torch.GradScaler("cpu", enabled=False)
+    method.train()
+    for _ in range(steps):
+        train.backward(method, method, pairs, CPU, scaler)
+        train.update(optimizer, scaler, lr)
+    return method.eval()
+
+
+def test_trainable_parameters_follow_the_formulas(finished):
+    run = Run.open(finished, CPU)
+    V, D, P = run.bart().config.vocabulary, 16, 514
+    attention_block, feed_forward, norm = 4 * (D * D + D), 8 * D * D + 5 * D, 2 * D
+    encoder = P * D + norm + attention_block + feed_forward + 2 * norm
+    bart = V * D + 2 * encoder + attention_block + norm
+    stopper = (D + 1) * 500 + 501 * 100 + 101 * 2
+    lengths = {name: run.settings.recipes[name].lengths for name in METHODS}
+    expected = {
+        "unprompted": 0,
+        "icap": V * D + D + encoder + sum(lengths["icap"]) * D + D * D + stopper,
+        "prompt": sum(lengths["prompt"]) * D,
+        "prefix": 2 * D * (2 * lengths["prefix"][0] + lengths["prefix"][1]),
+        "finetune": bart,
+        "qa": bart,
+        "oracle": bart,
+    }
+    for row, count in results(run)["parameters"].items():
+        assert count == expected[row.split("-")[0]], row
+
+
+@pytest.mark.parametrize("name", ["icap", "prompt", "prefix"])
+def test_the_plm_stays_bit_identical_and_every_prompt_parameter_learns(parts, world, name):
+    before, method = copy.deepcopy(parts.plm.state_dict()), METHODS[name](parts)
+    pairs = data.step_pairs(world.splits["train"])
+    loss, stop_loss, _ = method(pairs)
+    (loss + stop_loss).backward()
+    found = gradients(method)
+    assert set(found) == {key for key, _ in method.named_parameters() if not key.startswith("plm.")}
+    for key, gradient in found.items():
+        if "." not in key:  # slots, vectors, prefixes: each vector on its own
+            assert gradient.abs().sum(-1).min() > 0, key
+        elif not key.endswith("key.bias"):  # softmax ignores a shift common to all keys
+            assert gradient.any(), key
+    teach(method, pairs, 2, 0.01)
+    assert all(torch.equal(before[key], t) for key, t in parts.plm.state_dict().items())
+
+
+@pytest.mark.parametrize("name, noisy", [("prompt", False), ("prefix", False), ("finetune", True)])
+def test_a_frozen_plm_runs_without_dropout(parts, world, name, noisy):
+    plm = type(parts.plm)(replace(parts.plm.config, dropout=0.5))
+    method, pairs = METHODS[name](replace(parts, plm=plm)).train(), data.step_pairs(world.examples)
+    assert (method(pairs)[0] != method(pairs)[0]) == noisy
+
+
+def test_eight_overfitted_examples_are_generated_exactly_with_prompts(parts, world):
+    method, examples = ICap(parts), world.splits["train"][:8]
+    method.plm.requires_grad_(True)  # a random PLM has no facts to draw out
+    teach(method, data.step_pairs(examples), 120, 5e-3)
+    chains = recall(method, [e.question for e in examples], 4, 12, use_stopper=True)
+    assert [tuple(chain.facts) for chain in chains] == [e.facts for e in examples]
+
+
+def test_icap_writes_prompts_from_the_context_and_prompt_tuning_does_not(parts):
+    contexts = [("Who is the father",), ("Who is the spouse",)]
+    assert not torch.allclose(*ICap(parts).prompt(contexts)[0].encoder)
+    assert torch.equal(*PromptTuning(parts).prompt(contexts)[0].encoder)
+
+
+class Scripted:
+    """Says how many parts its context has. The question is the step at which to stop."""
+
+    def __init__(self, room=99):
+        self.calls, self.room = [], room
+
+    def say(self, contexts, limit):
+        self.calls.append(contexts)
+        return [(f"fact {len(c)}", float(c[0] == str(len(c)))) for c in contexts]
+
+    def fits(self, context):
+        return len(context) <= self.room
+
+
+def test_recall_takes_a_fixed_number_of_steps_and_feeds_each_fact_back():
+    method = Scripted()
+    assert [c.facts for c in recall(method, ["1"], 3, 9)] == [["fact 1", "fact 2", "fact 3"]]
+    assert method.calls[-1] == [("1", "fact 1", "fact 2")]
+
+
+def test_the_stopper_ends_a_chain_and_its_row_leaves_the_batch():
+    method = Scripted()
+    chains = recall(method, ["1", "9", "2"], 3, 9, use_stopper=True)
+    assert [len(chain.facts) for chain in chains] == [1, 3, 2]
+    assert [len(call) for call in method.calls] == [3, 2, 1]
+
+
+def test_a_chain_ends_when_the_models_have_no_room():
+    assert recall(Scripted(room=3), ["q"], 9, 9)[0].facts == ["fact 1", "fact 2"]
+
+
+def test_a_single_pass_is_split_into_facts():
+    method = Scripted(room=3)
+    method.say = lambda contexts, limit: [("a;b; c; d", 0.0)]
+    assert recall_at_once(method, ["q"], 9)[0].facts == ["a;b", "c"]
+
+
+def test_reasking_masks_the_object_and_keeps_what_is_not_a_triple():
+    plm = Scripted()
+    facts = ["no template", "Garbled is director of Red 2", "x is mayor of y"]
+    assert reask(facts, plm, ["director"], 9) == ["no template", "fact 1", "x is mayor of y"]
+    assert plm.calls == [[(Cloze("", " is director of Red 2"),)]]
+
+
+def test_the_reasked_fact_continues_the_chain():
+    method = Scripted()
+    recall(method, ["q"], 2, 9, revise=lambda facts: [fact.upper() for fact in facts])
+    assert method.calls[-1] == [("q", "FACT 1")]
+
+
+@pytest.mark.parametrize("work", bench.WORKS)
+def test_the_benchmarks_peers_compute_what_we_do(parts, world, work):
+    sides = bench.sides_of(work, replace(parts, lengths=(3, 3)), world, CPU)
+    rows = world.examples if work == "recall" else data.step_pairs(world.examples)
+    figures = bench.race(work, sides, [rows[:5]], CPU)  # raises if the sides disagree
+    assert all(side["peak_gb"] > 0 and side["gflops"] > 0 for side in figures.values())
+
+
+def test_the_benchmark_refuses_to_time_sides_that_disagree():
+    sides = {"ours": lambda *_: torch.tensor(1.0), "peer": lambda *_: torch.tensor(1.01)}
+    with pytest.raises(bench.UserError, match="peer gave"):
+        bench.race("train", sides, [[]], CPU)
+
+
+def test_skipping_padding_and_unused_states_changes_no_gradient(parts, world):
+    method, pairs = ICap(parts), data.step_pairs(world.examples)[:9]
+    peer = peers.ICapPeer(method)
+    peer(pairs).backward()
+    train.backward(method, method, pairs, CPU, torch.GradScaler("cpu", enabled=False))
+    torch.testing.assert_close(method.slots.grad, peer.slots.grad, rtol=1e-3, atol=1e-5)
+
+
+def test_the_attention_picture_has_the_weights_that_transformers_reports(parts, world):
+    method, context = ICap(parts).eval(), (world.examples[0].question, world.examples[0].facts[0])
+    theirs = peers.twin(method.prompter)
+    theirs.set_attn_implementation("eager")
+    x = method.prompter.tokens(torch.tensor(parts.tokenizer.join(context)))
+    x = torch.cat([x[:1], method.slots, x[1:]])[None]
+    layers = theirs(inputs_embeds=x, output_attentions=True).attentions
+    expected = torch.stack([layer[0, :, 1:6].mean((0, 1)) for layer in layers])
+    torch.testing.assert_close(attention.slot_attention(method, context), expected)
+    words = attention.word_attention(method, context)
+    assert [word.text for word in words] == " ".join(context).split()
+    ratio = words[-1].weights[0] / words[0].weights[0]
+    assert ratio == pytest.approx((expected[0, -2] / expected[0, 6]).item(), rel=1e-4)
+
+
+def test_fine_tuning_can_leave_the_embeddings_alone(parts):
+    frozen = replace(parts, settings=replace(parts.settings, freeze_embeddings=True))
+    names = [key for key, p in FineTuning(frozen).named_parameters() if not p.requires_grad]
+    assert names == ["plm.tokens.weight"]
+
+
+def test_the_manuals_new_prompter_runs_through_every_stage(tmp_path, monkeypatch):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ablations.md").read_text(), re.S)
+    monkeypatch.setitem(METHODS, "bag", None)  # so that the entry goes away after the test
+    exec(code, vars(prompter).copy())
+    run = Run.open(smoke(tmp_path, "--method", "bag", "--reask", "--bag-lr", 0.01), CPU)
+    assert type(run.load("bag")).__name__ == "BagOfWords"
+    assert "em" in results(run)["rows"]["bag-reask"]

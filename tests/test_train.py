@@ -1,0 +1,286 @@
+"""The loop, the stages, and the devices."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import CPU, EXAMPLE, SMOKE, gradients, refusal, smoke, start
+
+import data
+import train
+from devices import Machine
+from filler import FillerTuning, ScatterTuning
+from flags import parse_flags
+from model import Bart
+from prompter import METHODS, ICap
+from results import results
+from runs import Run
+from settings import Recipe
+from weights import save_bart
+
+ROWS = {"unprompted", "icap", "icap-stopper", "qa", "oracle"} | {
+    name + form for name in ("prompt", "prefix", "finetune") for form in ("", "-single")
+}
+REASKED = {f"{name}-reask" for name in METHODS}
+NO_SCALER = torch.GradScaler("cpu", enabled=False)
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def ragged(world):
+    return data.single_pass_pairs(world.splits["train"])[:8]
+
+
+def rows_of(folder):
+    return json.loads((folder / "results.json").read_text())["rows"]
+
+
+def test_accumulation_gives_the_whole_batchs_gradient(parts, world):
+    method, found = ICap(parts), []
+    assert len({len(pair.target) for pair in ragged(world)}) > 2
+    for size in (8, 2, 3):
+        train.backward(method, method, ragged(world), replace(CPU, micro_batch=size), NO_SCALER)
+        found.append(gradients(method))
+    torch.testing.assert_close(found[1:], found[:1] * 2, rtol=1e-3, atol=1e-5)
+
+
+def test_the_learning_rate_rises_for_six_percent_and_then_falls():
+    shares = [train.schedule(step, 100) for step in range(1, 101)]
+    assert shares[:6] == pytest.approx([i / 6 for i in range(1, 7)])
+    assert shares[5:] == pytest.approx([i / 95 for i in range(95, 0, -1)])
+    assert train.schedule(1, 1) == 1
+
+
+def test_training_ends_with_the_best_epochs_weights(tmp_path, parts, world, monkeypatch):
+    method, seen, scores = METHODS["prompt"](parts), [], iter([(0.1, 1), (0.5, 2), (0.5, 3)])
+
+    def validate(*_):
+        seen.append(method.vectors.clone())
+        return next(scores)
+
+    monkeypatch.setattr(train, "validate", validate)
+    run = Run(tmp_path, CPU, parts.settings, {}, [], 3, 9)
+    train.fit(run, "prompt", method, Recipe(0.1, 3, 8), ragged(world), ragged(world))
+    assert torch.equal(method.vectors, seen[1]) and not torch.equal(seen[1], seen[2])
+
+
+@pytest.mark.parametrize("name", list(METHODS))
+def test_a_training_step_never_reads_a_value_back_from_the_device(parts, world, name):
+    """Tensors on the meta device have no values, so any read would raise."""
+    method = METHODS[name](parts).to("meta")
+    optimizer = torch.optim.AdamW([p for p in method.parameters() if p.requires_grad])
+    loss = train.backward(method, method, ragged(world), Machine(torch.device("meta")), NO_SCALER)
+    train.update(optimizer, NO_SCALER, 0.1)
+    assert loss.is_meta and optimizer.state
+
+
+def test_filler_surrounds_the_whole_cloze_and_fills_decoder_slots(parts, world):
+    method, context = FillerTuning(parts, world), data.enhance_pairs(world.clozes, "object")[0][0]
+    cloze, starts = parts.tokenizer.join(context)[1:-1], set()
+    for source in (method.source(context) for _ in range(300)):
+        starts.add(at := source.index(parts.tokenizer.mask))
+        assert source[at : at + len(cloze)] == cloze
+    assert starts == set(range(1, 12))
+    assert {method.prompt([context])[0].decoder.shape[1] for _ in range(60)} == {0, 1, 2}
+
+
+def test_scattering_keeps_the_cue_and_the_subject_and_adds_no_rival(parts, world):
+    method, rivals = ScatterTuning(parts, world), 0
+    method.words = [parts.tokenizer.eos]  # so that whole names can only be mentions
+    for triple in list(method.triples.values()) * 5:
+        source = method.source((triple.clozes[-1],))
+        text = parts.tokenizer.decode(source[source.index(parts.tokenizer.mask) :])
+        words = text.removeprefix(f"is {triple.relation} of ").split()
+        names = [" ".join(pair) for pair in data.chunks(words, 2)]
+        assert [name for name in names if (name, triple.relation) in method.known] == [
+            triple.subject
+        ]
+        rivals += len(names) - 1
+    assert rivals > 0
+
+
+def test_the_world_gets_every_row(finished):
+    assert set(rows_of(finished)) == ROWS | REASKED
+    assert set(rows_of(finished)["qa"]) == {"n", "em", "f1"}
+    assert "stop_accuracy" in rows_of(finished)["icap-stopper"]
+
+
+@pytest.mark.parametrize(
+    "name, metrics",
+    [
+        ("2wiki", "evi_r evi_r_star ans_r ans_r_hat em f1"),
+        ("r4c", "ans_r ans_r_hat em f1"),
+        ("lot", "evi_r evi_r_star em"),
+    ],
+)
+def test_every_method_runs_on_each_of_the_papers_datasets(shared, tmp_path, name, metrics):
+    flags = ["--dataset", name, "--data-dir", shared / "data", "--preset", "tiny", "--scatter"]
+    rows = rows_of(smoke(tmp_path / "run", *flags, "--method", "all", "--max-examples", 3))
+    assert set(rows) == ROWS | (REASKED if name == "2wiki" else set())
+    assert set(rows["icap"]) == {"n", *metrics.split()}
+    if name != "2wiki":
+        assert "not triples" in refusal(smoke, tmp_path / "other", *flags, "--reask")
+
+
+@pytest.mark.parametrize(
+    "name, enhance, icap, prompt",
+    [
+        ("2wiki", Recipe(5e-5, 30, 64), Recipe(8e-5, 70, 32, (30, 30)), (8e-3, (80, 80))),
+        ("r4c", Recipe(8e-5, 100, 256), Recipe(8e-5, 40, 32, (30, 30)), (4e-3, (60, 60))),
+        ("lot", Recipe(8e-5, 150, 192), Recipe(8e-5, 50, 128, (60, 60)), (4e-3, (80, 80))),
+    ],
+)
+def test_the_paper_preset_has_the_authors_values(name, enhance, icap, prompt):
+    settings, _ = parse_flags(["--dataset", name, "--preset", "paper"])
+    recipes = settings.recipes
+    assert (recipes["enhance"], recipes["icap"]) == (enhance, icap)
+    assert (recipes["prompt-single"].lr, recipes["prompt-single"].lengths) == prompt
+    assert (settings.reader, settings.sizes, settings.mask) == (
+        "facebook/bart-large",
+        (0,) * 3,
+        "all",
+    )
+
+
+def test_the_small_preset_slices_the_papers_data_but_not_yours():
+    assert parse_flags(["--dataset", "r4c", "--max-examples", "50"])[0].sizes == (50, 40, 50)
+    assert parse_flags(["--dataset", str(EXAMPLE)])[0].sizes == (0, 0, 0)
+
+
+@pytest.mark.parametrize("lengths", [(0, 2), (2, 0), (0, 0)])
+def test_either_prompt_may_be_empty(tmp_path, lengths):
+    names = ["icap", "prompt", "prefix"]
+    flags = [flag for name in names for flag in (f"--{name}-lengths", *lengths)]
+    run = Run.open(smoke(tmp_path, "--method", *names, *flags, "--steps", 1), CPU)
+    assert run.trained["prompt"] == 16 * sum(lengths)
+    assert len(json.loads(run.predictions_path("icap").read_text().split("\n")[0])["recalled"]) == 1
+
+
+def changed_by(folder, finished, *flags):
+    ours = Run.open(smoke(folder, "--stage", "enhance", *flags), CPU).bart().state_dict()
+    plain = Run.open(finished, CPU).bart().state_dict()
+    return {key for key in plain if not torch.equal(plain[key], ours[key])}, set(plain)
+
+
+def test_the_controls_reset_what_they_say(tmp_path, finished):
+    assert changed_by(tmp_path / "a", finished, "--control", "random-embedding")[0] == {
+        "tokens.weight"
+    }
+    changed, everything = changed_by(tmp_path / "b", finished, "--control", "random-model")
+    assert {key for key in everything if key.endswith("weight")} <= changed
+
+
+def test_another_runs_plm_can_be_used_unchanged_with_a_frozen_prompter(tmp_path, finished):
+    flags = ["--plm", finished / "plm", "--no-enhance", "--reader", "scratch"]
+    flags += ["--freeze-prompter", "--stopper-weight", 0]
+    assert not changed_by(tmp_path, finished, *flags)[0]
+    run = Run.open(smoke(tmp_path, *flags), CPU)
+    assert run.trained["icap"] == 8 * 16 + 16 * 16 + 17 * 500 + 501 * 100 + 101 * 2
+    assert "icap-stopper" not in results(run)["rows"]
+
+
+def test_a_plm_without_a_mask_row_cannot_be_enhanced(tmp_path, parts):
+    save_bart(Bart(replace(parts.plm.config, vocabulary=4)), tmp_path / "plm")
+    parts.tokenizer.save(tmp_path / "plm")
+    assert "no embedding for <mask>" in refusal(smoke, tmp_path / "run", "--plm", tmp_path / "plm")
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("random", [False, True])
+def test_bert_tiny_prompts_a_plm_with_another_vocabulary(tmp_path, random):
+    flags = ["--prompter", "google/bert_uncased_L-2_H-128_A-2", "--freeze-prompter"]
+    run = Run.open(smoke(tmp_path, *flags, *["--random-prompter"] * random), CPU)
+    assert (run.load("icap").prompter.encoder.norm.weight == 1).all() == random
+    assert "em" in results(run)["rows"]["icap"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_sixteen_bit_runs_stay_close_to_fp32(tmp_path, finished, device, dtype):
+    smoke(tmp_path, "--device", device, "--dtype", dtype, "--method", "icap", "prefix")
+    ours, exact = (
+        {e["training"]: e["loss"] for e in Run.open(folder, CPU).history()}
+        for folder in (tmp_path, finished)
+    )
+    assert ours["icap"] != exact["icap"]
+    assert ours == pytest.approx({name: exact[name] for name in ours}, rel=0.05)
+
+
+@needs_cuda
+def test_a_cuda_step_does_not_synchronise(parts, world):
+    method, machine = ICap(parts).cuda(), Machine(torch.device("cuda"), torch.bfloat16)
+    optimizer = torch.optim.AdamW([p for p in method.parameters() if p.requires_grad], fused=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = train.backward(method, method, ragged(world), machine, NO_SCALER)
+        train.update(optimizer, NO_SCALER, 0.1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_compiled_layers_give_the_same_gradient_and_take_new_shapes(parts, world, device):
+    method, machine = ICap(parts).to(device), Machine(torch.device(device))
+    first, *others = data.batches(data.step_pairs(world.examples)[:50], 9, "")
+    train.backward(method, method, others[-1], machine, NO_SCALER)
+    expected, names = gradients(method), list(method.state_dict())
+    train.compile_layers(method)
+    train.backward(method, method, first, machine, NO_SCALER)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for batch in others:
+            method.zero_grad()
+            train.backward(method, method, batch, machine, NO_SCALER)
+    torch.testing.assert_close(gradients(method), expected, rtol=1e-3, atol=1e-4)
+    assert list(method.state_dict()) == names  # so its files load when not compiled
+
+
+def torchrun(*args):
+    loopback = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    process = start(
+        "-m", "torch.distributed.run", *loopback.split(), "--local-addr=127.0.0.1", *args
+    )
+    out, err = process.communicate(timeout=150)
+    assert process.returncode == 0, err
+    return out
+
+
+TWO_PROCESSES = """
+import sys, torch, devices, train
+method, batches = torch.load(sys.argv[1], weights_only=False)
+with devices.start("cpu", None, micro_batch=2) as machine:
+    model, found = torch.nn.parallel.DistributedDataParallel(method), []
+    for batch in batches:
+        method.zero_grad()
+        train.backward(method, model, batch, machine, torch.GradScaler("cpu", enabled=False))
+        found.append({k: p.grad.clone() for k, p in method.named_parameters() if p.requires_grad})
+    seen = []
+    squares = machine.map(lambda items: seen.extend(items) or [i * i for i in items], range(7))
+    torch.save((found, seen, squares), f"{sys.argv[1]}.{machine.rank}")
+"""
+
+
+def test_two_processes_get_ones_gradient_and_see_each_question_once(tmp_path, parts, world):
+    method, expected = ICap(parts), []
+    batches = [ragged(world)[:7], ragged(world)[:1]]  # the second leaves one process idle
+    torch.save((method, batches), tmp_path / "job")
+    (tmp_path / "script.py").write_text(TWO_PROCESSES)
+    torchrun(tmp_path / "script.py", tmp_path / "job")
+    for batch in batches:
+        train.backward(method, method, batch, CPU, NO_SCALER)
+        expected.append(gradients(method))
+    found, seen, squares = zip(*(torch.load(tmp_path / f"job.{i}") for i in range(2)), strict=True)
+    torch.testing.assert_close(found, (expected, expected), rtol=1e-3, atol=1e-5)
+    assert sorted(seen[0] + seen[1]) == list(range(7)) and all(seen)
+    assert squares == ([0, 1, 4, 9, 16, 25, 36],) * 2
+
+
+def test_torchrun_runs_every_stage_with_one_writer(tmp_path, finished):
+    out = torchrun("train.py", *SMOKE, "--out", tmp_path, "--no-filler", "--method", "icap", "qa")
+    assert out.count("| oracle") == 1
+    assert {row["n"] for row in rows_of(tmp_path).values()} == {7}
+    run = Run.open(tmp_path, CPU)
+    steps = [(entry["training"], entry["step"]) for entry in run.history()]
+    assert len(steps) == len(set(steps))
+    assert run.load("icap").say([("Who is",)], 3)  # loads in one process
