@@ -1,5 +1,6 @@
 """Failures that a user can mend: one message with the cause and the remedy, no traceback."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ class UserError(Exception):
 @contextmanager
 def explained(interrupted: str = "Interrupted.") -> Iterator[None]:
     """Wrap a command's main function. Any other exception is a bug and keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names in any script, on any console
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except KeyboardInterrupt:
