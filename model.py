@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 Ids = list[list[int]]  # one list of token ids for each row
+ONEDNN_WEIGHTS_PER_ROW = 12_000 if torch.backends.mkldnn.is_available() else torch.inf
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,19 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """x W' + b. For a few rows and a large W, as in decoding, oneDNN is the faster CPU kernel."""
+    plain_cpu = x.is_cpu and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+    if plain_cpu and weight.numel() > ONEDNN_WEIGHTS_PER_ROW * len(x) and x.dtype == torch.float32:
+        return F.linear(x.to_mkldnn(), weight, bias).to_dense()
+    return F.linear(x, weight, bias)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
 
 
 @dataclass(frozen=True)
@@ -116,10 +130,10 @@ class Attention(nn.Module):
     def __init__(self, config: Config, causal: bool = False) -> None:
         super().__init__()
         self.heads, self.dropout, self.causal = config.heads, config.dropout, causal
-        self.query = nn.Linear(config.width, config.width)
-        self.key = nn.Linear(config.width, config.width)
-        self.value = nn.Linear(config.width, config.width)
-        self.out = nn.Linear(config.width, config.width)
+        self.query = Linear(config.width, config.width)
+        self.key = Linear(config.width, config.width)
+        self.value = Linear(config.width, config.width)
+        self.out = Linear(config.width, config.width)
 
     def split_heads(self, x: Tensor) -> Tensor:  # [B, T, D] -> [B, H, T, D/H]
         return x.unflatten(2, (self.heads, -1)).transpose(1, 2)
@@ -157,8 +171,8 @@ class Layer(nn.Module):
         if decoder:
             self.cross = Attention(config)
             self.cross_norm = nn.LayerNorm(config.width, config.eps)
-        self.up = nn.Linear(config.width, config.inner)
-        self.down = nn.Linear(config.inner, config.width)
+        self.up = Linear(config.width, config.inner)
+        self.down = Linear(config.inner, config.width)
         self.final_norm = nn.LayerNorm(config.width, config.eps)
         self.drop = nn.Dropout(config.dropout)
 
@@ -294,7 +308,7 @@ class Bart(nn.Module):
         )
 
     def logits(self, states: Tensor) -> Tensor:  # [N, D] -> [N, V]
-        return F.linear(states, self.tokens.weight, self.logit_bias[0])
+        return linear(states, self.tokens.weight, self.logit_bias[0])
 
     def forward(self, sources: Ids, targets: Ids, prompts: Prompts) -> Tensor:
         """The logits that predict each row's `target </s>`, packed: [N, V]."""

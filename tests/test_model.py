@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from data import Cloze
 from errors import UserError
-from model import Bart, Config, Encoder, Prompts
+from model import Bart, Config, Encoder, Prompts, linear
 from peers import twin
 from tokenizer import Tokenizer
 from weights import load_config, load_model, save_bart, save_config
@@ -162,6 +162,23 @@ def test_cached_batched_decoding_equals_uncached_decoding_of_each_row_alone(kind
             break
     assert len(set(map(len, outputs))) > 2
     assert outputs == [alone(i) for i in range(len(sources))]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_kernel_for_few_rows_changes_no_value_and_no_gradient():
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, 64), (900, 64), (900,))]
+    ours, plain, upstream = (
+        linear(*inputs),
+        torch.nn.functional.linear(*inputs),
+        torch.randn(3, 900),
+    )
+    assert type(ours.grad_fn) is not type(plain.grad_fn)
+    for y, expected in zip(
+        (ours, *torch.autograd.grad(ours, inputs, upstream)),
+        (plain, *torch.autograd.grad(plain, inputs, upstream)),
+        strict=True,
+    ):
+        assert_near(y, expected)
 
 
 def test_decoding_stops_at_the_last_position():
