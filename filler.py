@@ -10,7 +10,7 @@ import random
 import torch
 from torch import Tensor
 
-from data import Cloze, Context, Dataset
+from data import Cloze, Context, Dataset, Triple
 from model import Prompts, send
 from prompter import FineTuning, Parts
 
@@ -53,7 +53,10 @@ class FillerTuning(NoisyTuning):
     def disturb(self, context: Context) -> list[int]:
         """Bury the cloze in words like those that will follow a prompt."""
         bos, *cloze, eos = self.tokenizer.join(context)
-        before, after = filler(self.question_words, 10), filler(self.question_words, 3)
+        before, after = filler(self.question_words, 6), filler(self.question_words, 3)
+        if random.random() < 0.5:  # a gap inside the cloze, so that no word counts on its position
+            cut = random.randrange(len(cloze))
+            cloze[cut:cut] = filler(self.question_words, 14)
         if random.random() < 0.5:  # another fact, as in the context of every step but the first
             tail = random.choice(self.facts) + filler(self.question_words, 2)
         elif random.random() < 0.6:
@@ -67,7 +70,8 @@ class ScatterTuning(NoisyTuning):
     """For a pretrained PLM that already knows the facts, when training questions are few.
 
     A few hundred questions teach a prompter to name a relation, but not to spell out a subject.
-    So the PLM learns to find the subject further on, among other names, as in a context.
+    So the PLM learns to find the subject further on, among other names, as in a context, and to
+    pass over a name whose fact has been said already. All of those are drawn at random.
     """
 
     def __init__(self, parts: Parts, dataset: Dataset) -> None:
@@ -76,26 +80,43 @@ class ScatterTuning(NoisyTuning):
         self.triples = {triple.clozes[-1]: triple for triple in triples}
         self.names = [name for triple in triples for name in (triple.subject, triple.object)]
         self.known = {(triple.subject, triple.relation) for triple in triples}
+        self.relations = dataset.relations
+        self.by_relation = {r: [t for t in triples if t.relation == r] for r in self.relations}
         questions = [example.question for example in dataset.splits["train"]]
         self.words = [token for question in questions for token in self.tokenizer.encode(question)]
 
     def mention(self, name: str) -> list[int]:
-        """As a question or a fact might have it: re-capitalised, or opening a part."""
-        name = name.title() if random.random() < 0.5 else name
-        if random.random() < 0.3:
-            return self.tokenizer.separator + self.tokenizer.encode(name)
-        return self.tokenizer.encode(" " + name)
+        """As a question might have it, perhaps re-capitalised."""
+        return self.tokenizer.encode(" " + (name.title() if random.random() < 0.5 else name))
+
+    def scatter(self, triple: Triple) -> tuple[list[str], list[str]]:
+        """Loose names and whole sentences, of which only the triple's subject fits its relation."""
+
+        def unrelated(name: str) -> bool:
+            return (name, triple.relation) not in self.known
+
+        other, rival = random.choice(self.names), random.choice(self.by_relation[triple.relation])
+        names = [other] if unrelated(other) and random.random() < 0.5 else []
+        sentences = []
+        if rival.subject != triple.subject and unrelated(rival.object) and random.random() < 0.5:
+            names.append(rival.subject)
+            sentences.append(rival.text)
+        if unrelated(other) and random.random() < 0.3:  # the subject opens a made-up sentence
+            made_up = Triple(other, random.choice(self.relations), triple.subject)
+            return names, [made_up.text, *sentences]
+        return [*names, triple.subject], sentences
 
     def disturb(self, context: Context) -> list[int]:
         bos, *cloze, eos = self.tokenizer.join(context)
         if random.random() < 0.15:  # the bare form stays known
             return [bos, *cloze, eos]
         pieces = [filler(self.words, 5) for _ in range(3)]
+        sentences: list[str] = []
         if isinstance(context[0], Cloze) and (triple := self.triples.get(context[0])):
             cloze = self.tokenizer.join((Cloze("", f" is {triple.relation} of"),))[1:-1]
-            others = random.choices(self.names, k=random.randint(0, 2))
-            unrelated = [name for name in others if (name, triple.relation) not in self.known]
-            pieces += [self.mention(name) for name in (triple.subject, *unrelated)]
+            names, sentences = self.scatter(triple)
+            pieces += map(self.mention, names)
         random.shuffle(pieces)
+        pieces += [self.tokenizer.separator + self.tokenizer.encode(text) for text in sentences]
         rest = [token for piece in pieces for token in piece]
         return [bos, *filler(self.words, 2), *cloze, *rest, eos]

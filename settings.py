@@ -50,8 +50,8 @@ class Settings:
 TINY = Settings(
     projection_std=0.06,  # a prompter from scratch learns to copy names sooner with loud prompts
     recipes={
-        "enhance": Recipe(3e-3, 60, 64, (0, 2), min_steps=1000),
-        "icap": Recipe(1.5e-3, 9, 32, (6, 2), min_steps=400),
+        "enhance": Recipe(3e-3, 80, 64, (0, 2), min_steps=1000),
+        "icap": Recipe(1.5e-3, 4, 32, (6, 2), min_steps=400),
         "prompt": Recipe(0.25, 5, 32, (6, 2), min_steps=400),
         "prefix": Recipe(0.25, 5, 32, (10, 10), min_steps=400),
         "finetune": Recipe(2e-4, 5, 32, min_steps=400),

@@ -1,6 +1,8 @@
 """The loop, the stages, and the devices."""
 
 import json
+import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -74,29 +76,40 @@ def test_a_training_step_never_reads_a_value_back_from_the_device(parts, world, 
     assert loss.is_meta and optimizer.state
 
 
-def test_filler_surrounds_the_whole_cloze_and_fills_decoder_slots(parts, world):
+def test_filler_surrounds_and_splits_the_cloze_and_fills_decoder_slots(parts, world):
+    random.seed(0)
     method, context = FillerTuning(parts, world), data.enhance_pairs(world.clozes, "object")[0][0]
-    cloze, starts = parts.tokenizer.join(context)[1:-1], set()
+    cloze, whole = parts.tokenizer.join(context)[1:-1], set()
     for source in (method.source(context) for _ in range(300)):
-        starts.add(at := source.index(parts.tokenizer.mask))
-        assert source[at : at + len(cloze)] == cloze
-    assert starts == set(range(1, 12))
+        rest = source[source.index(parts.tokenizer.mask) :]
+        whole.add(rest[: len(cloze)] == cloze)
+        remaining = iter(rest)
+        assert all(token in remaining for token in cloze)  # all there, in order
+    assert whole == {True, False}
     assert {method.prompt([context])[0].decoder.shape[1] for _ in range(60)} == {0, 1, 2}
 
 
-def test_scattering_keeps_the_cue_and_the_subject_and_adds_no_rival(parts, world):
-    method, rivals = ScatterTuning(parts, world), 0
-    method.words = [parts.tokenizer.eos]  # so that whole names can only be mentions
+def test_scattering_leaves_one_unsaid_subject_for_the_cue(parts, world):
+    random.seed(0)
+    method, rivals, opened = ScatterTuning(parts, world), 0, 0
     for triple in list(method.triples.values()) * 5:
-        source = method.source((triple.clozes[-1],))
+        names, sentences = method.scatter(triple)
+        said = [data.parse_triple(sentence, world.relations) for sentence in sentences]
+        done = {t.subject for t in said if t.text in world.clozes and t.relation == triple.relation}
+        mentioned = {*names, *(t.object for t in said), *(t.subject for t in said)}
+        fitting = {name for name in mentioned if (name, triple.relation) in method.known}
+        assert fitting - done == {triple.subject}
+        rivals += len(done)
+        opened += triple.subject not in names
+    assert rivals > 0 and opened > 0
+
+
+def test_a_scattered_source_has_the_cue_and_then_the_subject(parts, world):
+    method = ScatterTuning(parts, world)
+    for cloze, triple in method.triples.items():
+        source = method.source((cloze,))
         text = parts.tokenizer.decode(source[source.index(parts.tokenizer.mask) :])
-        words = text.removeprefix(f"is {triple.relation} of ").split()
-        names = [" ".join(pair) for pair in data.chunks(words, 2)]
-        assert [name for name in names if (name, triple.relation) in method.known] == [
-            triple.subject
-        ]
-        rivals += len(names) - 1
-    assert rivals > 0
+        assert re.fullmatch(f"is {triple.relation} of.* {triple.subject}.*", text)
 
 
 def test_the_world_gets_every_row(finished):
