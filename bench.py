@@ -38,6 +38,7 @@ from weights import load_config, load_model
 
 Step = Callable[[Machine, list[Any]], Any]  # does one batch; returns its loss or its text
 AUTHORS_PADDING = (130, 50)
+ONEDNN_PRODUCTS = [f"aten::mkldnn_linear{x}" for x in ("", "_backward_input", "_backward_weights")]
 WORKS = ("train", "recall", "enhance", "prompt")
 ROBERTA = Config("roberta", 50265, width=768, heads=12, inner=3072, layers=12)
 SHAPES = {
@@ -94,6 +95,13 @@ def seconds(work: Callable[[], object], machine: Machine) -> float:
     return now() - began
 
 
+def _flops(event: Any) -> int:
+    if event.name() in ONEDNN_PRODUCTS:  # the profiler has no formula for these
+        rows, *_, weight = (shape for shape in event.shapes() if len(shape) == 2)
+        return 2 * rows[0] * math.prod(weight)
+    return event.flops() if event.name().endswith("mm") else 0
+
+
 def profiled(work: Callable[[], Any], machine: Machine) -> tuple[Any, float, float]:
     """The result, the most bytes that the work held at once, and its matrix products' FLOPs."""
     with torch.profiler.profile(profile_memory=True, with_flops=True) as profile:
@@ -104,8 +112,7 @@ def profiled(work: Callable[[], Any], machine: Machine) -> tuple[Any, float, flo
         for event in sorted(events, key=lambda event: event.start_ns())
         if event.name() == "[memory]" and event.device_type().name.lower() == machine.device.type
     ]
-    flops = sum(event.flops() for event in events if event.name().endswith("mm"))
-    return result, max(accumulate(changes), default=0), flops
+    return result, max(accumulate(changes), default=0), sum(map(_flops, events))
 
 
 def matrix_rate(machine: Machine) -> float:
@@ -132,7 +139,9 @@ def race(
         if machine.dtype != torch.float32:
             _, peak, flops = profiled(partial(step, machine, batches[0]), machine)
         figures[side] = {"peak_gb": peak / 1e9, "flops": flops, "times": []}
+    rates = []
     for batch in batches:
+        rates.append(matrix_rate(machine))  # again and again, because a machine's speed drifts
         for side, step in sides.items():
             figures[side]["times"].append(seconds(partial(step, machine, batch), machine))
     for own in figures.values():
@@ -140,6 +149,7 @@ def race(
         own["speedup"] = statistics.median(theirs / ours for theirs, ours in pairs)
         own["seconds"] = statistics.median(own["times"])
         own["gflops"] = own.pop("flops") / own["times"][0] / 1e9
+        own["share"] = own["gflops"] * 1e9 / max(rates)
     return figures
 
 
@@ -157,10 +167,17 @@ def sides_of(work: str, parts: Parts, dataset: Dataset, machine: Machine) -> dic
     icap = ICap(parts).to(machine.device)
     twin = peers.ICapPeer(icap)
     if work == "train":
-        padded = peers.ICapPeer(icap)
-        padded.pad_to = AUTHORS_PADDING
-        models: dict[str, Method | peers.Peer] = {"ours": icap, "peer": twin, "padded": padded}
-        return {side: training_step(model, machine) for side, model in models.items()}
+        step = training_step(twin, machine)
+
+        def padded(lengths: tuple[int, int], machine: Machine, batch: list[Pair]) -> Tensor:
+            twin.pad_to = lengths
+            return step(machine, batch)
+
+        return {
+            "ours": training_step(icap, machine),
+            "peer": partial(padded, (0, 0)),
+            "padded": partial(padded, AUTHORS_PADDING),
+        }
 
     def recalling(loop: Callable[..., list[Any]], machine: Machine, batch: list[Any]) -> list[Any]:
         # An untrained prompter seldom ends a fact, so stop where the longest gold fact does.
@@ -217,13 +234,12 @@ def main(argv: list[str] | None = None) -> None:
     lines = [["work", "median s", "our speed-up", "peak GB", "of matrix rate"]]
     for work in args.work:
         for side, figures in result[work].items():
-            share = figures["gflops"] / result["matrix_gflops"]
             speedup = "" if side == "ours" else f"{figures['speedup']:.2f}×"
             time_taken, peak = f"{figures['seconds']:.3g}", f"{figures['peak_gb']:.2f}"
-            lines.append([f"{work}, {side}", time_taken, speedup, peak, f"{share:.0%}"])
+            lines.append([f"{work}, {side}", time_taken, speedup, peak, f"{figures['share']:.0%}"])
     note = (
         f"{result['dataset']}, {machine.device}, {machine.dtype}, {torch.get_num_threads()} "
-        f"threads; matrix rate {result['matrix_gflops']:.0f} GFLOP/s"
+        f"threads; matrix rate at the start {result['matrix_gflops']:.0f} GFLOP/s"
     )
     print(json.dumps(result) if args.json else f"{markdown(lines)}\n\n{note}")
 
