@@ -20,7 +20,7 @@ from flags import add_device_flags
 from prompter import Chain, ICap, Method, reask, recall, recall_at_once
 from report import report
 from results import COLUMNS, combine, markdown, results, showcase, table
-from runs import Run, method_of
+from runs import WITHOUT_RECALL, Run, method_of
 
 
 def check_reask(relations: list[str]) -> None:
@@ -48,7 +48,7 @@ def recaller(
 
 
 def reader_of(row: str) -> str:
-    return row if row in ("oracle", "qa") else f"reader-{row}"
+    return row if row in WITHOUT_RECALL else f"reader-{row}"
 
 
 def answer(run: Run, row: str, questions: list[str], chains: list[list[str]]) -> list[str]:

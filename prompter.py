@@ -19,6 +19,8 @@ from model import Bart, Encoder, Prompts, send
 from settings import Settings
 from tokenizer import Tokenizer
 
+STOP_ABOVE = 0.5  # the stopper's probability that ends a chain
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -123,6 +125,11 @@ class Chain:
     facts: list[str] = field(default_factory=list)
     stops: list[float] = field(default_factory=list)  # the stopper's probability at each step
 
+    def stopped(self) -> "Chain":
+        """Up to the first step that the stopper takes for the last."""
+        end = next((j for j, stop in enumerate(self.stops, 1) if stop > STOP_ABOVE), None)
+        return Chain(self.facts[:end], self.stops[:end])
+
 
 def recall(
     method: Method,
@@ -147,7 +154,7 @@ def recall(
                 continue  # the models have no positions left: the chain ends here
             chains[i].facts.append(fact)
             chains[i].stops.append(stop)
-            if not (use_stopper and stop > 0.5):
+            if not (use_stopper and stop > STOP_ABOVE):
                 going_on.append(i)
         unfinished = going_on
         if not unfinished:

@@ -7,7 +7,7 @@ from typing import Any
 import metrics
 from errors import UserError
 from prompter import METHODS
-from runs import Run, method_of
+from runs import WITHOUT_RECALL, Run, method_of
 
 COLUMNS = {
     "evi_r": "Evi.R",
@@ -22,7 +22,7 @@ Results = dict[str, Any]  # the JSON of docs/formats.md
 
 def predictions(run: Run) -> dict[str, list[metrics.Prediction]]:
     """Of each row on the test split, in the table's order."""
-    order = ["unprompted", *METHODS, "qa", "oracle"]
+    order = ["unprompted", *METHODS, *WITHOUT_RECALL]
 
     def place(row: str) -> tuple[int, str]:
         family = method_of(row).removesuffix("-single")
@@ -41,7 +41,7 @@ def results(run: Run) -> Results:
     rows, intervals, parameters = {}, {}, {}
     for row, predicted in predictions(run).items():
         scores = metrics.score(gold, predicted)
-        if row in ("qa", "oracle"):  # neither recalls anything
+        if row in WITHOUT_RECALL:
             scores = {metric: scores[metric] for metric in ("em", "f1") if metric in scores}
         if row.endswith("-stopper"):
             pairs = zip(gold, predicted, strict=True)
@@ -118,7 +118,7 @@ def table(result: Results) -> str:
 
 def showcase(run: Run, wanted: str | None = None) -> str:
     """The row to show. If none is named: one with a stopper, else any but the floor."""
-    rows = [row for row in predictions(run) if row not in ("qa", "oracle")]
+    rows = [row for row in predictions(run) if row not in WITHOUT_RECALL]
     if not rows:
         raise UserError(f"{run.path} has recalled no chains yet. Run the recall stage first.")
     if wanted and wanted not in rows:
@@ -128,10 +128,11 @@ def showcase(run: Run, wanted: str | None = None) -> str:
 
 def worked_example(run: Run) -> str:
     """The first test question of more than one hop, whether the run got it right or not."""
-    if not set(predictions(run)) - {"qa", "oracle"}:
+    by_row = predictions(run)
+    if by_row.keys() <= set(WITHOUT_RECALL):
         return ""
     row = showcase(run)
-    pairs = zip(run.gold(), predictions(run)[row], strict=True)
+    pairs = zip(run.gold(), by_row[row], strict=True)
     example, predicted = min(pairs, key=lambda pair: len(pair[0].facts) == 1)
     lines = [example.question, *(f"  {i}. {f}" for i, f in enumerate(predicted["recalled"], 1))]
     if "answer" in predicted:

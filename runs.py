@@ -3,7 +3,7 @@
 import json
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from tokenizer import Tokenizer
 from weights import copy_tensors, load_config, load_model, read_tensors, write_tensors
 
 FORMAT = 1
+WITHOUT_RECALL = ("qa", "oracle")  # rows that are only a reader
 
 
 def seed_everything(*key: object) -> None:
@@ -103,6 +104,19 @@ class Run:
 
     def predictions_path(self, row: str, split: str = "test") -> Path:
         return self.path / "predictions" / f"{row}.{split}.jsonl"
+
+    def save_predictions(
+        self,
+        row: str,
+        split: str,
+        questions: list[str],
+        chains: list[list[str]],
+        answers: Sequence[str] = (),
+    ) -> None:
+        records = [{"question": q, "recalled": c} for q, c in zip(questions, chains, strict=True)]
+        for record, answer in zip(records, answers, strict=False):
+            record["answer"] = answer
+        self.write(lambda: write_records(self.predictions_path(row, split), records))
 
     def require(self, name: str) -> None:
         if name not in self.trained:

@@ -28,7 +28,7 @@ from corpora import load_dataset
 from data import Dataset, Pair
 from devices import Machine
 from errors import UserError, explained
-from files import atomic, write_json, write_records
+from files import atomic, write_json
 from filler import FillerTuning, ScatterTuning
 from flags import parse_flags
 from metrics import read_predictions
@@ -36,7 +36,7 @@ from model import Bart, Layer
 from prepare import locked, prepare
 from prompter import METHODS, FineTuning, Method
 from results import results, table, worked_example
-from runs import Run, method_class, method_of, seed_everything
+from runs import WITHOUT_RECALL, Run, method_class, method_of, seed_everything
 from settings import Recipe
 from weights import read_tensors, save_bart
 
@@ -232,59 +232,69 @@ def prompt(run: Run, dataset: Dataset, name: str) -> None:
 def recall(run: Run, dataset: Dataset, row: str) -> None:
     """Only the questions go in. The reader needs chains for the train and valid splits too."""
     splits = ["test"] if dataset.read_by_rule else ["test", "valid", "train"]
-    if missing := [split for split in splits if not run.predictions_path(row, split).exists()]:
-        began, recaller = time.monotonic(), evaluate.recaller(run, row, run.load(method_of(row)))
-        for split in missing:
-            questions = [example.question for example in dataset.splits[split]]
-            chains = run.machine.map(recaller, questions, f"recall {row}, {split}")
-            pairs = zip(questions, chains, strict=True)
-            records = [{"question": question, "recalled": chain.facts} for question, chain in pairs]
-            run.write(partial(write_records, run.predictions_path(row, split), records))
-        run.tell(f"{row}: recalled in {time.monotonic() - began:.0f} s")
+    missing = [split for split in splits if not run.predictions_path(row, split).exists()]
+    if not missing:
+        return
+    began, recaller = time.monotonic(), evaluate.recaller(run, row, run.load(method_of(row)))
+    for split in missing:
+        questions = [example.question for example in dataset.splits[split]]
+        chains = run.machine.map(recaller, questions, f"recall {row}, {split}")
+        if _gets_stopper_row(run, row):  # the same chains cut short, so no need to recall them
+            stopped = [chain.stopped().facts for chain in chains]
+            run.save_predictions(f"{row}-stopper", split, questions, stopped)
+        run.save_predictions(row, split, questions, [chain.facts for chain in chains])
+    run.tell(f"{row}: recalled in {time.monotonic() - began:.0f} s")
+
+
+def _chains(run: Run, dataset: Dataset, row: str, split: str) -> list[list[str]]:
+    """What a row's reader reads: the oracle gold chains, PLM-QA nothing, others their recall."""
+    examples, path = dataset.splits[split], run.predictions_path(row, split)
+    if row in WITHOUT_RECALL:
+        return [list(example.facts) if row == "oracle" else [] for example in examples]
+    if not path.exists():
+        raise UserError(f"{run.path} has no chains for {row} yet. Run the recall stage first.")
+    return [record["recalled"] for record in read_predictions(path, examples)]
+
+
+def _train_reader(run: Run, dataset: Dataset, row: str) -> None:
+    name, recipes = evaluate.reader_of(row), run.settings.recipes
+    seed_everything(run.settings.seed, name)
+    reader: Method
+    if row == "oracle":  # from the original weights, which have memorised no fact
+        reader = FineTuning(run.parts(name, run.bart(run.settings.reader)))
+    elif row == "qa":  # from the enhanced PLM
+        reader = FineTuning(run.parts(name, run.bart()))
+    else:
+        reader = run.load("oracle")
+    train, valid = (
+        data.reader_pairs(dataset.splits[split], _chains(run, dataset, row, split))
+        for split in ("train", "valid")
+    )
+    fit(run, name, reader, recipes[row if row in WITHOUT_RECALL else "reader"], train, valid)
+    run.finish(name, reader)
 
 
 def read(run: Run, dataset: Dataset, row: str) -> None:
-    """Train a row's reader and answer the test questions.
-
-    The oracle reads gold chains. A copy of it goes on to read each row's recalled chains.
-    PLM-QA is the enhanced PLM with nothing to read.
-    """
-
-    def chains(split: str) -> list[list[str]]:
-        examples, path = dataset.splits[split], run.predictions_path(row, split)
-        if row in ("oracle", "qa"):
-            return [list(example.facts) if row == "oracle" else [] for example in examples]
-        if not path.exists():
-            raise UserError(f"{run.path} has no chains for {row} yet. Run the recall stage first.")
-        return [record["recalled"] for record in read_predictions(path, examples)]
-
+    """Train a row's reader and answer the test questions."""
     test, path = dataset.splits["test"], run.predictions_path(row)
     if path.exists() and "answer" in read_predictions(path, test)[0]:
         return
-    name, test_chains = evaluate.reader_of(row), chains("test")
-    if name not in run.trained and not (dataset.read_by_rule and row != "qa"):
-        seed_everything(run.settings.seed, name)
-        if name == row:
-            start = run.settings.reader if row == "oracle" else None
-            reader: Method = FineTuning(run.parts(name, run.bart(start)))
-        else:
-            reader = run.load("oracle")
-        train, valid = (data.reader_pairs(dataset.splits[s], chains(s)) for s in ("train", "valid"))
-        fit(run, name, reader, run.settings.recipes[row if name == row else "reader"], train, valid)
-        run.finish(name, reader)
-    answers = evaluate.answer(run, row, [example.question for example in test], test_chains)
-    records = [
-        {"question": example.question, "recalled": chain, "answer": answer}
-        for example, chain, answer in zip(test, test_chains, answers, strict=True)
-    ]
-    run.write(partial(write_records, path, records))
+    questions, chains = [example.question for example in test], _chains(run, dataset, row, "test")
+    if evaluate.reader_of(row) not in run.trained and (row == "qa" or not dataset.read_by_rule):
+        _train_reader(run, dataset, row)
+    answers = evaluate.answer(run, row, questions, chains)
+    run.save_predictions(row, "test", questions, chains, answers)
+
+
+def _gets_stopper_row(run: Run, name: str) -> bool:
+    return method_class(name).has_stopper and run.settings.stopper_weight > 0
 
 
 def recall_rows(run: Run, methods: list[str], reask: bool) -> list[str]:
     rows = []
     for name in methods:
         rows.append(name)
-        if method_class(name).has_stopper and run.settings.stopper_weight > 0:
+        if _gets_stopper_row(run, name):
             rows.append(f"{name}-stopper")
         if reask and name in METHODS:
             rows.append(f"{name}-reask")
@@ -292,7 +302,7 @@ def recall_rows(run: Run, methods: list[str], reask: bool) -> list[str]:
 
 
 def run_stages(run: Run, dataset: Dataset, args: argparse.Namespace) -> None:
-    methods = [name for name in args.method if name not in ("qa", "oracle")]
+    methods = [name for name in args.method if name not in WITHOUT_RECALL]
     rows = recall_rows(run, methods, args.reask or (args.all_rows and bool(run.relations)))
     if "enhance" in args.stage:
         enhance(run, dataset)

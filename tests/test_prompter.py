@@ -15,6 +15,7 @@ import peers
 import prompter
 import train
 from data import Cloze
+from model import linear
 from prompter import METHODS, FineTuning, ICap, PromptTuning, reask, recall, recall_at_once
 from results import results
 from runs import Run
@@ -116,6 +117,12 @@ def test_the_stopper_ends_a_chain_and_its_row_leaves_the_batch():
     assert [len(call) for call in method.calls] == [3, 2, 1]
 
 
+def test_cutting_a_full_chain_gives_what_the_stopper_would_have_recalled():
+    questions = ["1", "9", "2", "3"]
+    cut = [chain.stopped() for chain in recall(Scripted(), questions, 3, 9)]
+    assert cut == recall(Scripted(), questions, 3, 9, use_stopper=True)
+
+
 def test_a_chain_ends_when_the_models_have_no_room():
     assert recall(Scripted(room=3), ["q"], 9, 9)[0].facts == ["fact 1", "fact 2"]
 
@@ -145,6 +152,13 @@ def test_the_benchmarks_peers_compute_what_we_do(parts, world, work):
     rows = world.examples if work == "recall" else data.step_pairs(world.examples)
     figures = bench.race(work, sides, [rows[:5]], CPU)  # raises if the sides disagree
     assert all(side["peak_gb"] > 0 and side["gflops"] > 0 for side in figures.values())
+
+
+@pytest.mark.parametrize("rows", [3, 30])
+def test_the_benchmark_counts_the_flops_of_either_kernel(rows):
+    x, weight, bias = (torch.ones(s, requires_grad=True) for s in ((rows, 64), (900, 64), (900,)))
+    _, _, flops = bench.profiled(lambda: linear(x, weight, bias).sum().backward(), CPU)
+    assert flops == 3 * 2 * rows * 64 * 900
 
 
 def test_the_benchmark_refuses_to_time_sides_that_disagree():
