@@ -14,7 +14,7 @@ from devices import Machine
 from errors import UserError
 from model import Config
 from runs import Run, method_class
-from settings import SCRATCH, Settings
+from settings import SCRATCH, TINY_EPOCHS_CHANGED, Settings
 from tokenizer import Tokenizer
 from weights import load_config, save_config
 
@@ -63,6 +63,17 @@ def _checksum(examples: list[Example]) -> str:
     for e in examples:
         digest.update(json.dumps([e.question, e.facts, e.answer, e.triples, e.hypernym]).encode())
     return digest.hexdigest()
+
+
+def _with_former_defaults(settings: Settings, run: Run) -> Settings:
+    """So that the command which began a run under an earlier release still goes on with it."""
+    recipes = dict(settings.recipes)
+    for name in recipes.keys() & run.settings.recipes.keys():
+        old, new = run.settings.recipes[name], recipes[name]
+        by_default = old.min_steps and new.min_steps  # --NAME-epochs sets this to 0
+        if by_default and (old.epochs, new.epochs) in TINY_EPOCHS_CHANGED:
+            recipes[name] = replace(new, epochs=old.epochs)
+    return replace(settings, recipes=recipes)
 
 
 def _differences(run: Run, settings: Settings, dataset: Dataset, names: list[str]) -> list[str]:
@@ -116,8 +127,9 @@ def prepare(
     path: Path, settings: Settings, dataset: Dataset, methods: list[str], machine: Machine
 ) -> Run:
     names = ["enhance", *["scatter"] * settings.scatter, *methods, "oracle", "reader"]
-    recipes = {name: settings.recipes[name] for name in names}
     run = Run.open(path, machine) if (path / "run.json").exists() else None
+    settings = _with_former_defaults(settings, run) if run else settings
+    recipes = {name: settings.recipes[name] for name in names}
     if run:
         if differences := _differences(run, settings, dataset, names):
             raise UserError(

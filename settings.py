@@ -60,6 +60,8 @@ TINY = Settings(
         "reader": Recipe(1e-3, 1, 32, min_steps=90),
     },
 )
+# (before, now): epochs that differ from an earlier release's. A run begun then keeps its own.
+TINY_EPOCHS_CHANGED = {(60, 80), (9, 4)}
 
 SMALL = Settings(
     preset="small",

@@ -154,6 +154,14 @@ def test_other_settings_are_refused_by_name(copied):
     assert contents(copied) == before
 
 
+def test_a_run_begun_with_an_earlier_releases_defaults_goes_on_with_the_same_command(tmp_path):
+    earlier = "--enhance-epochs 60 --enhance-min-steps 1000 --icap-epochs 9 --icap-min-steps 400"
+    smoke(tmp_path, *earlier.split(), "--stage", "enhance", "prompt")
+    recipes = Run.open(smoke(tmp_path), CPU).settings.recipes
+    assert (recipes["enhance"].epochs, recipes["icap"].epochs) == (60, 9)
+    assert "--icap-epochs was 9 and is now 4" in refusal(smoke, tmp_path, "--icap-epochs", 4)
+
+
 def test_changed_data_is_refused_but_a_resaved_file_is_not(tmp_path):
     folder = shutil.copytree(EXAMPLE, tmp_path / "mine")
     flags = ["--dataset", folder, "--preset", "tiny", "--stage", "enhance"]
