@@ -2,7 +2,7 @@
 
 A PLM that has met each fact only as one bare cloze knows it only in that form. Under a prompt it
 gets something else: odd vectors, then a question, then other facts. The noise never shows a
-question or a chain, only loose words and unrelated facts and names.
+question or a chain, only loose words, and facts and names drawn at random.
 """
 
 import random
