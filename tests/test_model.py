@@ -165,20 +165,14 @@ def test_cached_batched_decoding_equals_uncached_decoding_of_each_row_alone(kind
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_the_kernel_for_few_rows_changes_no_value_and_no_gradient():
-    inputs = [torch.randn(shape, requires_grad=True) for shape in ((3, 64), (900, 64), (900,))]
-    ours, plain, upstream = (
-        linear(*inputs),
-        torch.nn.functional.linear(*inputs),
-        torch.randn(3, 900),
-    )
+@pytest.mark.parametrize("trained", [1, 2, 3])  # the input; and the weight; and the bias
+def test_the_kernel_for_few_rows_changes_no_value_and_no_gradient(trained):
+    inputs = [torch.randn(shape) for shape in ((3, 64), (900, 64), (900,))]
+    leaves, upstream = [tensor.requires_grad_() for tensor in inputs[:trained]], torch.randn(3, 900)
+    ours, plain = linear(*inputs), torch.nn.functional.linear(*inputs)
     assert type(ours.grad_fn) is not type(plain.grad_fn)
-    for y, expected in zip(
-        (ours, *torch.autograd.grad(ours, inputs, upstream)),
-        (plain, *torch.autograd.grad(plain, inputs, upstream)),
-        strict=True,
-    ):
-        assert_near(y, expected)
+    found, expected = ((y, *torch.autograd.grad(y, leaves, upstream)) for y in (ours, plain))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 
 def test_decoding_stops_at_the_last_position():
