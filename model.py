@@ -109,6 +109,9 @@ class Memory(NamedTuple):
     values: Tensor
     real: Tensor  # [B, S]
 
+    def select(self, rows: Tensor) -> "Memory":
+        return Memory(self.keys[rows], self.values[rows], self.real[rows])
+
 
 class Cache:
     """One decoder layer's keys and values so far, in buffers that are allocated once."""
@@ -124,6 +127,10 @@ class Cache:
         self.keys[:, :, start : self.used] = new.keys
         self.values[:, :, start : self.used] = new.values
         return Memory(self.keys[:, :, : self.used], self.values[:, :, : self.used], new.real)
+
+    def select(self, rows: Tensor) -> "Cache":
+        self.keys, self.values = self.keys[rows], self.values[rows]
+        return self
 
 
 class Attention(nn.Module):
@@ -323,15 +330,21 @@ class Bart(nn.Module):
         caches = [Cache(limit) for _ in self.decoder.layers]
         outputs: Ids = [[] for _ in sources]
         states = self.decode(outputs, prompts, memories, caches)
-        alive = outputs
+        batch = alive = outputs
         for step in range(limit):
             for output, token in zip(alive, self.logits(states).argmax(1).tolist(), strict=True):
                 if token != self.config.eos:
                     output.append(token)
-            alive = [output for output in outputs if len(output) > step]
+            going_on = [i for i, output in enumerate(batch) if len(output) > step]
+            alive = [batch[i] for i in going_on]
             if not alive or step + 1 == limit:
                 break
-            # A finished row has no token at this step, so packing leaves it out.
-            x, rows = embed(self.tokens, [output[step:] for output in outputs], None)
+            # A finished row has no token at this step, so packing leaves it out. Attention still
+            # visits its keys, until there are enough such rows to pay for a copy without them.
+            if len(alive) < 0.7 * len(batch):
+                batch, kept = alive, send(torch.tensor(going_on), states.device)
+                memories = [memory.select(kept) for memory in memories]
+                caches = [cache.select(kept) for cache in caches]
+            x, rows = embed(self.tokens, [output[step:] for output in batch], None)
             states = self.decoder(x, rows, start=start + step, sources=memories, caches=caches)
         return outputs
