@@ -38,7 +38,7 @@ from weights import load_config, load_model
 
 Step = Callable[[Machine, list[Any]], Any]  # does one batch; returns its loss or its text
 AUTHORS_PADDING = (130, 50)
-ONEDNN_PRODUCTS = [f"aten::mkldnn_linear{x}" for x in ("", "_backward_input", "_backward_weights")]
+ONEDNN_PRODUCTS = ("aten::mkldnn_linear", "aten::mkldnn_linear_backward_input")
 WORKS = ("train", "recall", "enhance", "prompt")
 ROBERTA = Config("roberta", 50265, width=768, heads=12, inner=3072, layers=12)
 SHAPES = {
@@ -146,7 +146,8 @@ def race(
             figures[side]["times"].append(seconds(partial(step, machine, batch), machine))
     for own in figures.values():
         pairs = zip(own["times"], figures["ours"]["times"], strict=True)
-        own["speedup"] = statistics.median(theirs / ours for theirs, ours in pairs)
+        own["ratios"] = [theirs / ours for theirs, ours in pairs]
+        own["speedup"] = statistics.median(own["ratios"])
         own["seconds"] = statistics.median(own["times"])
         own["gflops"] = own.pop("flops") / own["times"][0] / 1e9
         own["share"] = own["gflops"] * 1e9 / max(rates)
@@ -212,6 +213,17 @@ def measure(args: argparse.Namespace, machine: Machine) -> dict[str, Any]:
     return result
 
 
+def table(result: dict[str, Any]) -> str:
+    lines = [["work", "median s", "our speed-up", "range", "peak GB", "of matrix rate"]]
+    for work in filter(result.get, WORKS):
+        for side, own in result[work].items():
+            spread = f"{min(own['ratios']):.2f}–{max(own['ratios']):.2f}"
+            gain = ["", ""] if side == "ours" else [f"{own['speedup']:.2f}×", spread]
+            time_taken, peak = f"{own['seconds']:.3g}", f"{own['peak_gb']:.2f}"
+            lines.append([f"{work}, {side}", time_taken, *gain, peak, f"{own['share']:.0%}"])
+    return markdown(lines)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
@@ -231,17 +243,11 @@ def main(argv: list[str] | None = None) -> None:
     options = {"micro_batch": args.batch, "compile": args.compile}
     with explained(), devices.start(args.device, args.dtype, **options) as machine:
         result = measure(args, machine)
-    lines = [["work", "median s", "our speed-up", "peak GB", "of matrix rate"]]
-    for work in args.work:
-        for side, figures in result[work].items():
-            speedup = "" if side == "ours" else f"{figures['speedup']:.2f}×"
-            time_taken, peak = f"{figures['seconds']:.3g}", f"{figures['peak_gb']:.2f}"
-            lines.append([f"{work}, {side}", time_taken, speedup, peak, f"{figures['share']:.0%}"])
     note = (
         f"{result['dataset']}, {machine.device}, {machine.dtype}, {torch.get_num_threads()} "
         f"threads; matrix rate at the start {result['matrix_gflops']:.0f} GFLOP/s"
     )
-    print(json.dumps(result) if args.json else f"{markdown(lines)}\n\n{note}")
+    print(json.dumps(result) if args.json else f"{table(result)}\n\n{note}")
 
 
 if __name__ == "__main__":

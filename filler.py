@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from data import Cloze, Context, Dataset, Triple
-from model import Prompts, send
+from fast_ops import send
+from model import Prompts
 from prompter import FineTuning, Parts
 
 

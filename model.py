@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fast_ops import Linear, linear, send
+
 Ids = list[list[int]]  # one list of token ids for each row
-ONEDNN_WEIGHTS_PER_ROW = 12_000 if torch.backends.mkldnn.is_available() else torch.inf
 
 
 @dataclass(frozen=True)
@@ -53,26 +54,6 @@ class Prompts:
     encoder_prefix: Tensor | None = None  # [layers, 2, L, D], extra keys and values
     decoder_prefix: Tensor | None = None
     cross_prefix: Tensor | None = None
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to the device. From pinned memory, the host need not wait for the GPU."""
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """x W' + b. For a few rows and a large W, as in decoding, oneDNN is the faster CPU kernel."""
-    plain_cpu = x.is_cpu and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
-    if plain_cpu and weight.numel() > ONEDNN_WEIGHTS_PER_ROW * len(x) and x.dtype == torch.float32:
-        return F.linear(x.to_mkldnn(), weight, bias).to_dense()
-    return F.linear(x, weight, bias)
-
-
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from data import Context, Pair
-from model import Bart, Encoder, Ids, send
+from fast_ops import send
+from model import Bart, Encoder, Ids
 from prompter import ICap, Method, PromptTuning
 from weights import save_config, under_their_names
 

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from data import JOINER, Context, Pair, parse_triple
-from model import Bart, Encoder, Prompts, send
+from fast_ops import send
+from model import Bart, Encoder, Prompts
 from settings import Settings
 from tokenizer import Tokenizer
 

@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from data import Cloze
 from errors import UserError
-from model import Bart, Config, Encoder, Prompts, linear
+from fast_ops import linear
+from model import Bart, Config, Encoder, Prompts
 from peers import twin
 from tokenizer import Tokenizer
 from weights import load_config, load_model, save_bart, save_config
@@ -170,7 +171,7 @@ def test_the_kernel_for_few_rows_changes_no_value_and_no_gradient(trained):
     inputs = [torch.randn(shape) for shape in ((3, 64), (900, 64), (900,))]
     leaves, upstream = [tensor.requires_grad_() for tensor in inputs[:trained]], torch.randn(3, 900)
     ours, plain = linear(*inputs), torch.nn.functional.linear(*inputs)
-    assert type(ours.grad_fn) is not type(plain.grad_fn)
+    assert (type(ours.grad_fn) is type(plain.grad_fn)) == inputs[1].requires_grad
     found, expected = ((y, *torch.autograd.grad(y, leaves, upstream)) for y in (ours, plain))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 

@@ -15,7 +15,7 @@ import peers
 import prompter
 import train
 from data import Cloze
-from model import linear
+from fast_ops import linear
 from prompter import METHODS, FineTuning, ICap, PromptTuning, reask, recall, recall_at_once
 from results import results
 from runs import Run
@@ -156,9 +156,18 @@ def test_the_benchmarks_peers_compute_what_we_do(parts, world, work):
 
 @pytest.mark.parametrize("rows", [3, 30])
 def test_the_benchmark_counts_the_flops_of_either_kernel(rows):
-    x, weight, bias = (torch.ones(s, requires_grad=True) for s in ((rows, 64), (900, 64), (900,)))
+    x, weight, bias = torch.ones(rows, 64, requires_grad=True), torch.ones(900, 64), torch.ones(900)
     _, _, flops = bench.profiled(lambda: linear(x, weight, bias).sum().backward(), CPU)
-    assert flops == 3 * 2 * rows * 64 * 900
+    assert flops == 2 * 2 * rows * 64 * 900
+
+
+def test_a_speed_up_is_the_median_of_the_batches_ratios(monkeypatch):
+    monkeypatch.setattr(bench, "matrix_rate", lambda _: 1e9)
+    monkeypatch.setattr(bench, "seconds", lambda work, _: work().item())
+    sides = {side: lambda _, batch, i=i: batch[i] for i, side in enumerate(["ours", "peer"])}
+    batches = torch.tensor([[1.0, 1.0], [2.0, 3.0], [1.0, 4.0]])  # each side's seconds
+    table = bench.table({"train": bench.race("train", sides, batches, CPU)})
+    assert table.splitlines()[-1].replace(" ", "").startswith("|train,peer|3|1.50×|1.00–4.00|")
 
 
 def test_the_benchmark_refuses_to_time_sides_that_disagree():

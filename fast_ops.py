@@ -1,0 +1,32 @@
+"""Faster forms of two plain operations: a copy to the device, and a linear layer."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+ONEDNN_WEIGHTS_PER_ROW = 12_000 if torch.backends.mkldnn.is_available() else torch.inf
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to the device. From pinned memory, the host need not wait for the GPU."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """x W' + b. For a few rows and a large W, as in decoding, oneDNN is the faster CPU kernel.
+
+    Not so for W's gradient, so a W that is being trained takes the default one.
+    """
+    plain_cpu = x.is_cpu and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+    trained = weight.requires_grad and torch.is_grad_enabled()
+    few_rows = plain_cpu and weight.numel() > ONEDNN_WEIGHTS_PER_ROW * len(x)
+    if few_rows and not trained and x.dtype == torch.float32:
+        return F.linear(x.to_mkldnn(), weight, bias).to_dense()
+    return F.linear(x, weight, bias)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
