@@ -1,4 +1,4 @@
-"""Use a trained run: recall, answer, and the command that scores, asks and reports.
+"""Use a trained run: probe, recall, answer, and the command that scores, asks and reports.
 
 `metrics.py` has the formulas, `results.py` the table and `report.py` the HTML page.
 """
@@ -13,14 +13,26 @@ import devices
 import metrics
 from attention import most_attended, word_attention
 from corpora import clean_text, load_split
-from data import SPLITS, Context
+from data import SPLITS, Context, Dataset, enhance_pairs
 from errors import UserError, explained
-from files import write_text
+from files import write_json, write_text
 from flags import add_device_flags
 from prompter import Chain, ICap, Method, reask, recall, recall_at_once
 from report import report
 from results import COLUMNS, combine, markdown, results, showcase, table
 from runs import WITHOUT_RECALL, Run, method_of
+
+
+def probe_knowledge(run: Run, dataset: Dataset) -> None:
+    """Record whether the enhanced PLM, with no prompt, completes each fact from its cloze."""
+    unprompted = run.load("unprompted")
+    if unprompted.tokenizer.mask >= unprompted.plm.config.vocabulary:
+        return  # a PLM with no <mask> cannot be asked
+    probes = enhance_pairs(dataset.clozes, "object")
+    say = partial(unprompted.say, limit=run.limit)
+    said = run.machine.map(say, [probe.context for probe in probes], "knowledge")
+    known = {p.target: text == p.target for p, (text, _) in zip(probes, said, strict=True)}
+    run.write(partial(write_json, run.path / "knowledge.json", known))
 
 
 def check_reask(relations: list[str]) -> None:

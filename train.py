@@ -10,11 +10,9 @@ Whatever the run folder already holds is skipped, so the same command resumes a 
 
 import argparse
 import math
-import sys
 import time
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,11 +22,12 @@ from tqdm import tqdm
 import data
 import devices
 import evaluate
+from checkpoints import Progress
 from corpora import load_dataset
 from data import Dataset, Pair
 from devices import Machine
 from errors import UserError, explained
-from files import atomic, write_json
+from files import write_json
 from filler import FillerTuning, ScatterTuning
 from flags import parse_flags
 from metrics import read_predictions
@@ -38,7 +37,7 @@ from prompter import METHODS, FineTuning, Method
 from results import results, table, worked_example
 from runs import WITHOUT_RECALL, Run, method_class, method_of, seed_everything
 from settings import Recipe
-from weights import read_tensors, save_bart
+from weights import save_bart
 
 WARM_UP = 0.06  # share of the steps
 LOG_EVERY = 10  # steps; only then does the host wait for the device
@@ -111,32 +110,20 @@ def validate(method: Method, pairs: list[Pair], machine: Machine) -> tuple[float
 
 
 def fit(
-    run: Run,
-    name: str,
-    method: Method,
-    recipe: Recipe,
-    train: list[Pair],
-    valid: list[Pair],
+    run: Run, name: str, method: Method, recipe: Recipe, train: list[Pair], valid: list[Pair]
 ) -> None:
     """Train whatever requires a gradient. End with the epoch that did best on `valid`, if given."""
     machine, seed = run.machine, run.settings.seed
-    model: nn.Module = method.to(machine.device).train()
-    trainable = {key: p for key, p in method.named_parameters() if p.requires_grad}
-    optimizer = torch.optim.AdamW(trainable.values(), weight_decay=0.0, fused=True)
-    scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
     per_epoch = math.ceil(len(train) / recipe.batch)
-    steps = min(
-        max(per_epoch * recipe.epochs, recipe.min_steps), run.settings.max_steps or sys.maxsize
-    )
+    steps = max(per_epoch * recipe.epochs, recipe.min_steps)
+    steps = min(steps, run.settings.max_steps or steps)
 
-    state: dict[str, Any] = {"step": 0, "best_score": (-1.0, 0.0), "best": {}}
-    checkpoint = run.checkpoint_path(name)
-    if checkpoint.exists():
-        state = read_tensors(checkpoint)
-        method.load_state_dict(state.pop("weights"), strict=False)
-        optimizer.load_state_dict(state.pop("optimizer"))
-        scaler.load_state_dict(state.pop("scaler") or scaler.state_dict())
-    run.write(partial(run.rewind_log, name, state["step"]))
+    model: nn.Module = method.to(machine.device).train()
+    trainable = [parameter for parameter in method.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, weight_decay=0.0, fused=True)
+    scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
+    progress = Progress(run.checkpoint_path(name), method, optimizer, scaler)
+    run.write(partial(run.rewind_log, name, progress.step))
     if machine.compile:
         compile_layers(method)
     if machine.processes > 1:
@@ -146,9 +133,9 @@ def fit(
     epoch: list[list[Pair]] = []
     began = saved = time.monotonic()
     bar = tqdm(
-        desc=name, total=steps, initial=state["step"], leave=False, disable=not machine.is_writer
+        desc=name, total=steps, initial=progress.step, leave=False, disable=not machine.is_writer
     )
-    for step in range(state["step"] + 1, steps + 1):
+    for step in range(progress.step + 1, steps + 1):
         number, index = divmod(step - 1, per_epoch)
         if index == 0 or not epoch:
             epoch = data.batches(train, recipe.batch, f"{seed} {name} {number}")
@@ -157,65 +144,57 @@ def fit(
         update(optimizer, scaler, recipe.lr * schedule(step, steps))
         bar.update()
 
+        # The rest is bookkeeping: check, validate, log and save.
         epoch_ends = index + 1 == per_epoch or step == steps
         if step % LOG_EVERY and not epoch_ends:
             continue
         loss = machine.mean(torch.stack(losses).mean())
         losses.clear()
         save = time.monotonic() - saved >= machine.checkpoint_seconds
-        to_check = trainable.values() if save or step == steps else []
-        if not math.isfinite(loss) or not all(p.isfinite().all() for p in to_check):
+        if not math.isfinite(loss) or ((save or step == steps) and not progress.finite()):
             raise UserError(
                 f"training {name} gave a non-finite loss or weight by step {step}. Try --dtype "
-                f"float32, or delete {checkpoint} if it exists and lower the learning rate."
+                f"float32, or delete {progress.path} if it exists and lower the learning rate."
             )
         entry = {"training": name, "step": step, "loss": loss}
         if valid and epoch_ends:
             exact, valid_loss = validate(method, valid, machine)
+            progress.keep_if_best(exact, valid_loss)
             entry |= {"valid_exact": 100 * exact, "valid_loss": valid_loss}
-            if (exact, -valid_loss) > state["best_score"]:
-                state["best_score"] = (exact, -valid_loss)
-                state["best"] = {k: p.detach().to("cpu", copy=True) for k, p in trainable.items()}
         run.log(entry)
         bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
         if save and machine.is_writer:
-            state["step"] = step
-            now = {"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
-            with atomic(checkpoint) as path, path.open("wb") as file:
-                torch.save(state | now | {"weights": trainable}, file)
+            progress.save(step)
             saved = time.monotonic()
     bar.close()
-    method.load_state_dict(state["best"], strict=False)
-    best = f", {100 * state['best_score'][0]:.1f}% of valid targets exact" if valid else ""
+    method.load_state_dict(progress.best, strict=False)
+    best = f", {100 * progress.best_score[0]:.1f}% of valid targets exact" if valid else ""
     run.tell(f"{name}: {steps} steps in {time.monotonic() - began:.0f} s{best}")
 
 
 def enhance(run: Run, dataset: Dataset) -> None:
-    settings = run.settings
     if "enhance" not in run.trained:
-        seed_everything(settings.seed, "enhance")
-        parts = run.parts("enhance", run.bart(settings.plm))
-        method = FillerTuning(parts, dataset) if settings.filler else FineTuning(parts)
-        if settings.enhance and settings.control != "random-model":  # which would erase it all
-            pairs = data.enhance_pairs(dataset.clozes, settings.mask)
-            fit(run, "enhance", method, settings.recipes["enhance"], pairs, valid=[])
-            if settings.scatter:
-                method = ScatterTuning(run.parts("scatter", parts.plm), dataset)
-                fit(run, "scatter", method, settings.recipes["scatter"], pairs, valid=[])
-        seed_everything(settings.seed, "control")
-        plm = Bart(parts.plm.config) if settings.control == "random-model" else parts.plm.cpu()
-        if settings.control == "random-embedding":
-            nn.init.normal_(plm.tokens.weight, std=plm.config.init_std)
-        run.finish("enhance", method, partial(save_bart, plm, run.path / "plm"))
+        _train_plm(run, dataset)
     if not run.known():
-        unprompted = run.load("unprompted")
-        if unprompted.tokenizer.mask >= unprompted.plm.config.vocabulary:
-            return  # a PLM with no <mask> cannot be asked
-        probes = data.enhance_pairs(dataset.clozes, "object")
-        say = partial(unprompted.say, limit=run.limit)
-        said = run.machine.map(say, [probe.context for probe in probes], "knowledge")
-        known = {p.target: text == p.target for p, (text, _) in zip(probes, said, strict=True)}
-        run.write(partial(write_json, run.path / "knowledge.json", known))
+        evaluate.probe_knowledge(run, dataset)
+
+
+def _train_plm(run: Run, dataset: Dataset) -> None:
+    settings = run.settings
+    seed_everything(settings.seed, "enhance")
+    parts = run.parts("enhance", run.bart(settings.plm))
+    method = FillerTuning(parts, dataset) if settings.filler else FineTuning(parts)
+    if settings.enhance and settings.control != "random-model":  # which would erase it all
+        pairs = data.enhance_pairs(dataset.clozes, settings.mask)
+        fit(run, "enhance", method, settings.recipes["enhance"], pairs, valid=[])
+        if settings.scatter:
+            method = ScatterTuning(run.parts("scatter", parts.plm), dataset)
+            fit(run, "scatter", method, settings.recipes["scatter"], pairs, valid=[])
+    seed_everything(settings.seed, "control")
+    plm = Bart(parts.plm.config) if settings.control == "random-model" else parts.plm.cpu()
+    if settings.control == "random-embedding":
+        nn.init.normal_(plm.tokens.weight, std=plm.config.init_std)
+    run.finish("enhance", method, partial(save_bart, plm, run.path / "plm"))
 
 
 def prompt(run: Run, dataset: Dataset, name: str) -> None:
