@@ -106,11 +106,18 @@ def _reuse_freed_memory() -> None:
         mallopt(trim_threshold, 2**31 - 1)
 
 
+def _keep_few_kernels() -> None:
+    """oneDNN would keep a kernel for each of 1,024 shapes, and packed batches seldom repeat one."""
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "24")
+
+
 @contextmanager
 def start(device_name: str | None, dtype: str | None, **options: Any) -> Iterator[Machine]:
     device = _pick_device(device_name)
     if device.type == "cpu":
         _reuse_freed_memory()
+        _keep_few_kernels()
     if dtype is None and device.type == "cuda":
         dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import sys
 from dataclasses import replace
 
 import pytest
@@ -74,6 +75,22 @@ def test_a_training_step_never_reads_a_value_back_from_the_device(parts, world, 
     loss = train.backward(method, method, ragged(world), Machine(torch.device("meta")), NO_SCALER)
     train.update(optimizer, NO_SCALER, 0.1)
     assert loss.is_meta and optimizer.state
+
+
+MANY_SHAPES = """
+import re, torch, devices
+with devices.start("cpu", None):
+    for sizes in (range(2000, 2100), range(1000, 2000)):
+        for size in sizes:
+            torch.nn.functional.gelu(torch.ones(size))
+        print(re.search("VmRSS:(.*)kB", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_does_not_grow_with_the_number_of_batch_shapes():
+    before, after = map(int, start("-c", MANY_SHAPES).communicate()[0].split())
+    assert after - before < 5000  # kB; with every kernel kept, over 20,000
 
 
 def test_filler_surrounds_and_splits_the_cloze_and_fills_decoder_slots(parts, world):
