@@ -1,4 +1,4 @@
-"""Faster forms of two plain operations: a copy to the device, and a linear layer."""
+"""Faster forms of three plain operations: a copy to the device, attention and a linear layer."""
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,17 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, dropout: float
+) -> Tensor:
+    """Attention, by PyTorch's fused kernel. In bf16 on the CPU, the plain formula is faster."""
+    if queries.is_cpu and queries.dtype == torch.bfloat16:
+        scores = queries @ keys.mT / queries.shape[-1] ** 0.5
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        return F.dropout(weights, dropout) @ values
+    return F.scaled_dot_product_attention(queries, keys, values, visible, dropout)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

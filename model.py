@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fast_ops import Linear, linear, send
+from fast_ops import Linear, attend, linear, send
 
 Ids = list[list[int]]  # one list of token ids for each row
 
@@ -143,7 +143,7 @@ class Attention(nn.Module):
             visible = memory.real.new_ones(T, S).tril(S - T)
         else:
             visible = memory.real[:, None, None, :]
-        mixed = F.scaled_dot_product_attention(  # softmax(Q K' / sqrt(D/H)) V
+        mixed = attend(  # softmax(Q K' / sqrt(D/H)) V
             queries, memory.keys, memory.values, visible, self.dropout if self.training else 0.0
         )
         return self.out(rows.pack(mixed.transpose(1, 2).flatten(2)))

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from data import Cloze
 from errors import UserError
-from fast_ops import linear
+from fast_ops import attend, linear
 from model import Bart, Config, Encoder, Prompts
 from peers import twin
 from tokenizer import Tokenizer
@@ -174,6 +174,21 @@ def test_the_kernel_for_few_rows_changes_no_value_and_no_gradient(trained):
     assert (type(ours.grad_fn) is type(plain.grad_fn)) == inputs[1].requires_grad
     found, expected = ((y, *torch.autograd.grad(y, leaves, upstream)) for y in (ours, plain))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1, 7), (5, 7)])  # padding; and a causal mask
+def test_attention_in_bf16_has_the_fused_kernels_values_and_gradients(shape):
+    inputs = [torch.randn(3, 2, length, 16).bfloat16() for length in (5, 7, 7)]
+    visible, upstream = torch.rand(shape) < 0.6, torch.randn(3, 2, 5, 16)
+    visible[..., 0] = True
+
+    def outcome(dtype, dropout=0.0):
+        leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
+        mixed = attend(*leaves, visible, dropout).float()
+        return mixed, *(grad.float() for grad in torch.autograd.grad(mixed, leaves, upstream))
+
+    torch.testing.assert_close(outcome(torch.bfloat16), outcome(torch.float32), rtol=0, atol=0.05)
+    assert not outcome(torch.bfloat16, dropout=1.0)[0].any()
 
 
 def test_decoding_stops_at_the_last_position():
