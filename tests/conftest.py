@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import data
 import train
 from corpora import load_dataset
 from devices import Machine
@@ -18,6 +20,7 @@ from tokenizer import Tokenizer
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "example"
 CPU = Machine(torch.device("cpu"))
+NO_SCALER = torch.GradScaler("cpu", enabled=False)
 # Enough to pass through every stage in a moment.
 SMOKE = "--width 16 --heads 2 --layers 1 --max-examples 7 --max-steps 2 --device cpu".split()
 torch.set_num_threads(1)  # models this small gain nothing from more
@@ -74,6 +77,14 @@ def start(*args, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [sys.executable, *map(str, args)]
     return subprocess.Popen(command, cwd=ROOT, env=environment, **pipes, **options)
+
+
+def ragged(world):
+    return data.single_pass_pairs(world.splits["train"])[:8]
+
+
+def rows_of(folder):
+    return json.loads((folder / "results.json").read_text())["rows"]
 
 
 def gradients(module):

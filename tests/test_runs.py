@@ -6,8 +6,6 @@ import re
 import shutil
 import signal
 import statistics
-import subprocess
-import sys
 from html.parser import HTMLParser
 
 import huggingface_hub
@@ -252,21 +250,3 @@ def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
     parser.feed((tmp_path / "page.html").read_text(encoding="utf-8"))
     assert not {"script", "img", "b", "link", "src", "href"} & set(tags)
     assert text in texts and {"layer 1", "Why chains fail", "enhance"} <= set(texts)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_installed_commands_run_elsewhere_and_shadow_nothing(tmp_path, origin):
-    def call(*command):
-        return subprocess.check_output(list(map(str, command)), cwd=tmp_path, text=True)
-
-    pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
-    source = f"git+{ROOT.as_uri()}"
-    if origin == "wheel":
-        call(*pip, "wheel", "--no-deps", ROOT)
-        (source,) = tmp_path.glob("*.whl")
-    call(*pip, "install", "--no-deps", "--target", site, source)
-    assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "icap"}
-    with_site = ["env", f"PYTHONPATH={site}"]
-    assert "| icap " in call(*with_site, site / "bin" / "icap-train", *SMOKE)
-    assert "| icap " in call(*with_site, site / "bin" / "icap-evaluate", "runs/world")

@@ -1,18 +1,16 @@
-"""The loop, the stages, and the devices."""
+"""The loop and the stages."""
 
 import json
 import random
 import re
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from conftest import CPU, EXAMPLE, SMOKE, gradients, refusal, smoke, start
+from conftest import CPU, EXAMPLE, NO_SCALER, gradients, ragged, refusal, rows_of, smoke
 
 import data
 import train
-from devices import Machine
 from filler import FillerTuning, ScatterTuning
 from flags import parse_flags
 from model import Bart
@@ -26,16 +24,6 @@ ROWS = {"unprompted", "icap", "icap-stopper", "qa", "oracle"} | {
     name + form for name in ("prompt", "prefix", "finetune") for form in ("", "-single")
 }
 REASKED = {f"{name}-reask" for name in METHODS}
-NO_SCALER = torch.GradScaler("cpu", enabled=False)
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
-
-def ragged(world):
-    return data.single_pass_pairs(world.splits["train"])[:8]
-
-
-def rows_of(folder):
-    return json.loads((folder / "results.json").read_text())["rows"]
 
 
 def test_accumulation_gives_the_whole_batchs_gradient(parts, world):
@@ -65,32 +53,6 @@ def test_training_ends_with_the_best_epochs_weights(tmp_path, parts, world, monk
     run = Run(tmp_path, CPU, parts.settings, {}, [], 3, 9)
     train.fit(run, "prompt", method, Recipe(0.1, 3, 8), ragged(world), ragged(world))
     assert torch.equal(method.vectors, seen[1]) and not torch.equal(seen[1], seen[2])
-
-
-@pytest.mark.parametrize("name", list(METHODS))
-def test_a_training_step_never_reads_a_value_back_from_the_device(parts, world, name):
-    """Tensors on the meta device have no values, so any read would raise."""
-    method = METHODS[name](parts).to("meta")
-    optimizer = torch.optim.AdamW([p for p in method.parameters() if p.requires_grad])
-    loss = train.backward(method, method, ragged(world), Machine(torch.device("meta")), NO_SCALER)
-    train.update(optimizer, NO_SCALER, 0.1)
-    assert loss.is_meta and optimizer.state
-
-
-MANY_SHAPES = """
-import re, torch, devices
-with devices.start("cpu", None):
-    for sizes in (range(2000, 2100), range(1000, 2000)):
-        for size in sizes:
-            torch.nn.functional.gelu(torch.ones(size))
-        print(re.search("VmRSS:(.*)kB", open("/proc/self/status").read())[1])
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_memory_does_not_grow_with_the_number_of_batch_shapes():
-    before, after = map(int, start("-c", MANY_SHAPES).communicate()[0].split())
-    assert after - before < 5000  # kB; with every kernel kept, over 20,000
 
 
 def test_filler_surrounds_and_splits_the_cloze_and_fills_decoder_slots(parts, world):
@@ -222,95 +184,3 @@ def test_bert_tiny_prompts_a_plm_with_another_vocabulary(tmp_path, random):
     run = Run.open(smoke(tmp_path, *flags, *["--random-prompter"] * random), CPU)
     assert (run.load("icap").prompter.encoder.norm.weight == 1).all() == random
     assert "em" in results(run)["rows"]["icap"]
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_sixteen_bit_runs_stay_close_to_fp32(tmp_path, finished, device, dtype):
-    smoke(tmp_path, "--device", device, "--dtype", dtype, "--method", "icap", "prefix")
-    ours, exact = (
-        {e["training"]: e["loss"] for e in Run.open(folder, CPU).history()}
-        for folder in (tmp_path, finished)
-    )
-    assert ours["icap"] != exact["icap"]
-    assert ours == pytest.approx({name: exact[name] for name in ours}, rel=0.05)
-
-
-@needs_cuda
-def test_a_cuda_step_does_not_synchronise(parts, world):
-    method, machine = ICap(parts).cuda(), Machine(torch.device("cuda"), torch.bfloat16)
-    optimizer = torch.optim.AdamW([p for p in method.parameters() if p.requires_grad], fused=True)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loss = train.backward(method, method, ragged(world), machine, NO_SCALER)
-        train.update(optimizer, NO_SCALER, 0.1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_compiled_layers_give_the_same_gradient_and_take_new_shapes(parts, world, device):
-    method, machine = ICap(parts).to(device), Machine(torch.device(device))
-    first, *others = data.batches(data.step_pairs(world.examples)[:50], 9, "")
-    train.backward(method, method, others[-1], machine, NO_SCALER)
-    expected, names = gradients(method), list(method.state_dict())
-    train.compile_layers(method)
-    train.backward(method, method, first, machine, NO_SCALER)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        for batch in others:
-            method.zero_grad()
-            train.backward(method, method, batch, machine, NO_SCALER)
-    torch.testing.assert_close(gradients(method), expected, rtol=1e-3, atol=1e-4)
-    assert list(method.state_dict()) == names  # so its files load when not compiled
-
-
-def torchrun(*args):
-    loopback = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    process = start(
-        "-m", "torch.distributed.run", *loopback.split(), "--local-addr=127.0.0.1", *args
-    )
-    out, err = process.communicate(timeout=150)
-    assert process.returncode == 0, err
-    return out
-
-
-TWO_PROCESSES = """
-import sys, torch, devices, train
-method, batches = torch.load(sys.argv[1], weights_only=False)
-with devices.start("cpu", None, micro_batch=2) as machine:
-    model, found = torch.nn.parallel.DistributedDataParallel(method), []
-    for batch in batches:
-        method.zero_grad()
-        train.backward(method, model, batch, machine, torch.GradScaler("cpu", enabled=False))
-        found.append({k: p.grad.clone() for k, p in method.named_parameters() if p.requires_grad})
-    seen = []
-    squares = machine.map(lambda items: seen.extend(items) or [i * i for i in items], range(7))
-    torch.save((found, seen, squares), f"{sys.argv[1]}.{machine.rank}")
-"""
-
-
-def test_two_processes_get_ones_gradient_and_see_each_question_once(tmp_path, parts, world):
-    method, expected = ICap(parts), []
-    batches = [ragged(world)[:7], ragged(world)[:1]]  # the second leaves one process idle
-    torch.save((method, batches), tmp_path / "job")
-    (tmp_path / "script.py").write_text(TWO_PROCESSES)
-    torchrun(tmp_path / "script.py", tmp_path / "job")
-    for batch in batches:
-        train.backward(method, method, batch, CPU, NO_SCALER)
-        expected.append(gradients(method))
-    found, seen, squares = zip(*(torch.load(tmp_path / f"job.{i}") for i in range(2)), strict=True)
-    torch.testing.assert_close(found, (expected, expected), rtol=1e-3, atol=1e-5)
-    assert sorted(seen[0] + seen[1]) == list(range(7)) and all(seen)
-    assert squares == ([0, 1, 4, 9, 16, 25, 36],) * 2
-
-
-def test_torchrun_runs_every_stage_with_one_writer(tmp_path, finished):
-    out = torchrun("train.py", *SMOKE, "--out", tmp_path, "--no-filler", "--method", "icap", "qa")
-    assert out.count("| oracle") == 1
-    assert {row["n"] for row in rows_of(tmp_path).values()} == {7}
-    run = Run.open(tmp_path, CPU)
-    steps = [(entry["training"], entry["step"]) for entry in run.history()]
-    assert len(steps) == len(set(steps))
-    assert run.load("icap").say([("Who is",)], 3)  # loads in one process
