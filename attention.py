@@ -1,6 +1,5 @@
 """What the prompter looks at, reduced the way the paper's attention picture is."""
 
-import re
 from typing import NamedTuple
 
 import torch
@@ -47,13 +46,9 @@ def word_attention(method: ICap, context: tuple[str, ...]) -> list[Word]:
     position = 1 + len(method.slots)
     words: list[tuple[int, str, Tensor]] = []
     for part, text in enumerate(context):
-        ends = [end for _, end in tokenizer.backend.encode(text, add_special_tokens=False).offsets]
-        for word in re.finditer(r"\S+", text):
-            tokens = [
-                position + i for i, end in enumerate(ends) if word.start() < end <= word.end()
-            ]
-            words.append((part, word[0], weights[:, tokens].sum(1)))
-        position += len(ends) + len(tokenizer.separator)
+        for word, tokens in tokenizer.words(text):
+            words.append((part, word, weights[:, [position + i for i in tokens]].sum(1)))
+        position += len(tokenizer.encode(text)) + len(tokenizer.separator)
     total = torch.stack([weight for _, _, weight in words]).sum(0).clamp_min(1e-30)
     return [Word(part, text, (weight / total).tolist()) for part, text, weight in words]
 

@@ -1,79 +1,134 @@
-"""Text to token ids and back. Special tokens are only ever added as ids, so text stays text."""
+"""Text to token ids and back. Special tokens are only ever added as ids, so text stays text.
 
+A tokenizer is described here as the JSON of `tokenizer.json`, version 1.0. Every release of the
+`tokenizers` library reads that, while their Python classes and what they write differ.
+"""
+
+import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+import regex
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from data import Cloze, Context
 from errors import UserError
-from files import read_json, read_text, write_text
+from files import read_json, read_text, write_json, write_text
 from weights import find
 
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-# A word, a Chinese character or a sign, with the space before it; or one more space.
-WORD = r" ?(?:\p{Han}|[\w&&\P{Han}]+|\S)|\s"
+_BERT_SPECIALS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
+_SCRIPTS = """Han Hiragana Katakana Bopomofo Yi Thai Lao Khmer Myanmar Tai_Tham Tai_Le New_Tai_Lue
+Javanese Balinese"""  # written without spaces
+_UNSPACED = "".join(rf"\p{{{script}}}" for script in _SCRIPTS.split())
+# A word, a sign or one character of those scripts, with the space before it; or one more space.
+WORD = rf" ?(?:(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}_])+|\S)|\s"
+_SHOWN_WORD = rf"[^\s{_UNSPACED}]+|\X(?<!\s)"  # with its punctuation
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        backend.no_truncation()
-        backend.no_padding()
-        backend.encode_special_tokens = True  # "</s>" in a text is four characters, not a token
+    def __init__(self, backend: Any, description: str | None = None) -> None:
+        self._description = description or backend.to_str()
+        self._options = {"add_special_tokens": False}
+        # With encode_special_tokens, "</s>" in a text is four characters and not a token.
+        if hasattr(backend, "compile"):  # tokenizers 1.0 and later
+            backend.truncation = backend.padding = None
+            backend = backend.compile()
+            self._options["encode_special_tokens"] = True
+            added = backend.added_tokens
+        else:
+            backend.no_truncation()
+            backend.no_padding()
+            backend.encode_special_tokens = True
+            added = backend.get_added_tokens_decoder()
         self.backend = backend
-        self.size: int = backend.get_vocab_size()
-        ids = {token.content: i for i, token in backend.get_added_tokens_decoder().items()}
+        self.size: int = max(backend.get_vocab().values()) + 1
+        ids = {token.content: i for i, token in added.items()}
         bert = "[CLS]" in ids
-        names = ["[CLS]", "[SEP]", "[MASK]"] if bert else ["<s>", "</s>", "<mask>"]
-        if not set(names) <= set(ids):
-            raise UserError(f"the tokenizer lacks one of the special tokens {' '.join(names)}")
-        self.bos, self.eos, self.mask = (ids[name] for name in names)
+        bos, _, eos, unknown, mask = _BERT_SPECIALS if bert else SPECIALS
+        if not {bos, eos, mask} <= set(ids):
+            raise UserError(f"the tokenizer lacks one of the special tokens {bos} {eos} {mask}")
+        self.bos, self.eos, self.mask = ids[bos], ids[eos], ids[mask]
+        self._unknown = ids.get(unknown)
         self.separator = [self.eos] if bert else [self.eos, self.eos]
         self._seen: dict[str, list[int]] = {}
+        self._spellings: dict[str, str] = {}
 
     @staticmethod
     def load(name: str | Path) -> "Tokenizer":
-        path = find(name, "tokenizer.json", "vocab.txt")
-        if path.name == "tokenizer.json":
-            text = read_text(path)
-            try:
-                backend = tokenizers.Tokenizer.from_str(text)
-            except Exception as error:  # the library raises nothing narrower
-                raise UserError(f"{path} is damaged ({error}). Restore it.") from None
-            return Tokenizer(backend)
+        path = find(name, "tokenizer.json", "vocab.json", "vocab.txt")
+        description = read_text(path)
         try:
-            lowercase = read_json(find(name, "tokenizer_config.json")).get("do_lower_case", True)
+            if path.name == "vocab.json":
+                description = _byte_pairs(name, read_json(path))
+            elif path.name == "vocab.txt":
+                description = _word_pieces(name, description)
+            backend = tokenizers.Tokenizer.from_str(description)
         except UserError:
-            lowercase = True  # BERT's default
-        wordpiece = tokenizers.BertWordPieceTokenizer(str(path), lowercase=lowercase)
-        return Tokenizer(tokenizers.Tokenizer.from_str(wordpiece.to_str()))
+            raise
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{path} is damaged ({error}). Restore it.") from None
+        tokenizer = Tokenizer(backend, description)
+        if (spellings := path.with_name("spellings.json")).exists():
+            tokenizer._spellings = read_json(spellings)
+        return tokenizer
 
     @staticmethod
     def from_words(texts: Iterable[str]) -> "Tokenizer":
         """One token a word, the same at the start of a text as inside it."""
-        spaced = normalizers.Sequence([normalizers.Strip(right=False), normalizers.Prepend(" ")])
-        split = pre_tokenizers.Split(tokenizers.Regex(WORD), "isolated")
-        words = {
-            word for text in texts for word, _ in split.pre_tokenize_str(spaced.normalize_str(text))
-        }
+        split = regex.compile(WORD).findall
+        words = {word for text in texts if text.strip() for word in split(" " + text.lstrip())}
         vocabulary = {word: i for i, word in enumerate(SPECIALS + sorted(words))}
-        backend = tokenizers.Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
-        backend.normalizer, backend.pre_tokenizer, backend.decoder = spaced, split, decoders.Fuse()
-        backend.add_special_tokens(SPECIALS)
-        return Tokenizer(backend)
+        strip = {"type": "Strip", "strip_left": True, "strip_right": False}
+        prepend = {"type": "Prepend", "prepend": " "}
+        pattern = {"pattern": {"Regex": WORD}, "behavior": "Isolated", "invert": False}
+        description = _describe(
+            {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"},
+            normalizer={"type": "Sequence", "normalizers": [strip, prepend]},
+            pre_tokenizer={"type": "Split", **pattern},
+            decoder={"type": "Fuse"},
+        )
+        return Tokenizer(tokenizers.Tokenizer.from_str(description), description)
 
     def save(self, folder: Path) -> None:
-        write_text(folder / "tokenizer.json", self.backend.to_str())
+        write_text(folder / "tokenizer.json", self._description)
+        (folder / "spellings.json").unlink(missing_ok=True)
+        if self._spellings:
+            write_json(folder / "spellings.json", self._spellings)
+
+    def _encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, **self._options).ids
 
     def encode(self, text: str) -> list[int]:
         """Each question and fact is tokenised once. Do not change the list."""
         if text not in self._seen:
-            self._seen[text] = self.backend.encode(text, add_special_tokens=False).ids
+            self._seen[text] = self._encode(text)
         return self._seen[text]
 
     def decode(self, ids: list[int]) -> str:
-        return self.backend.decode(ids, skip_special_tokens=True).strip()
+        text = self.backend.decode(ids, skip_special_tokens=True).strip()
+        if not self._spellings:
+            return text
+        pieces, words = text.split(), []
+        while pieces:  # respell the longest known stretch, again and again
+            stretches = (" ".join(pieces[:n]) for n in range(len(pieces), 0, -1))
+            said = next((stretch for stretch in stretches if stretch in self._spellings), pieces[0])
+            words.append(self._spellings.get(said, said))
+            pieces = pieces[len(said.split()) :]
+        return " ".join(words)
+
+    def learn_spellings(self, texts: Iterable[str]) -> None:
+        """Make `decode` write these texts and their words as they are written here.
+
+        WordPiece loses case, accents and spacing: "St. Éloi" would come back as "st. eloi", and
+        Chinese with a space after each character. Most other tokenizers have nothing to learn.
+        """
+        self._spellings = {}
+        known = {part for text in texts for part in (text, *text.split())}
+        ids = {text: self._encode(text) for text in sorted(known)}
+        said = {self.decode(own): text for text, own in ids.items() if self._unknown not in own}
+        self._spellings = {lossy: text for lossy, text in said.items() if lossy not in known}
 
     def join(self, context: Context) -> list[int]:
         """`<s> part </s></s> part </s>`"""
@@ -87,8 +142,58 @@ class Tokenizer:
                 ids += self.encode(part)
         return [*ids, self.eos]
 
+    def words(self, text: str, pattern: str = _SHOWN_WORD) -> list[tuple[str, range]]:
+        """Each word, and which of the text's tokens are its own."""
+        words, start, total = [], 0, len(self.encode(text))
+        for word in regex.finditer(pattern, text):
+            stop = min(max(start, len(self._encode(text[: word.end()]))), total)
+            words.append((word[0].strip(), range(start, stop)))
+            start = stop
+        return words
+
     def unknown_words(self, text: str) -> list[str]:
-        encoding = self.backend.encode(text, add_special_tokens=False)
-        unknown = self.backend.token_to_id("<unk>")
-        spans = zip(encoding.ids, encoding.offsets, strict=True)
-        return [text[start:end].strip() for token, (start, end) in spans if token == unknown]
+        ids = self.encode(text)
+        words = self.words(text, WORD) if self._unknown in ids else []
+        return [word for word, own in words if any(ids[i] == self._unknown for i in own)]
+
+
+def _describe(model: dict[str, Any], **steps: object) -> str:
+    options = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    specials = _BERT_SPECIALS if model["type"] == "WordPiece" else SPECIALS
+    added = [
+        {"id": i, "content": token, **options, "special": True}
+        for token, i in model["vocab"].items()
+        if token in specials
+    ]
+    description = {"version": "1.0", "added_tokens": added, **steps, "model": model}
+    return json.dumps(description, ensure_ascii=False)
+
+
+def _options(name: str | Path) -> dict[str, Any]:
+    """Those of tokenizer_config.json, if the model has one."""
+    path = find(name, "tokenizer_config.json", "vocab.json", "vocab.txt")
+    return read_json(path) if path.name == "tokenizer_config.json" else {}
+
+
+def _byte_pairs(name: str | Path, vocabulary: dict[str, int]) -> str:
+    """BART's and RoBERTa's tokenizer, from vocab.json and merges.txt."""
+    lines = read_text(find(name, "merges.txt")).split("\n")
+    merges = [line for line in lines if line.strip() and not line.startswith("#version")]
+    space = _options(name).get("add_prefix_space", False)
+    as_bytes = {"type": "ByteLevel", "add_prefix_space": space, "trim_offsets": True}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
+    return _describe(model, pre_tokenizer=as_bytes, decoder=as_bytes)
+
+
+def _word_pieces(name: str | Path, text: str) -> str:
+    """BERT's tokenizer, from vocab.txt."""
+    vocabulary = {line.rstrip(): i for i, line in enumerate(text.rstrip("\n").split("\n"))}
+    pieces = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    lowercase = _options(name).get("do_lower_case", True)
+    cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None}
+    return _describe(
+        {"type": "WordPiece", "vocab": vocabulary, "unk_token": "[UNK]", **pieces},
+        normalizer={"type": "BertNormalizer", "lowercase": lowercase, **cleaning},
+        pre_tokenizer={"type": "BertPreTokenizer"},
+        decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
+    )

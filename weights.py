@@ -51,8 +51,11 @@ ENCODER_NAMES = [
 ]
 # BART's one embedding table is stored under any of these names, or under several.
 TIED = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
-# Pretraining heads and bookkeeping. Any other key that the model has no use for is an error.
+# Heads, and bookkeeping. Any other key that the model has no use for is an error.
 IGNORED = (
+    "classification_head.",
+    "classifier.",
+    "qa_outputs.",
     "lm_head.",
     "cls.",
     "pooler.",
@@ -95,6 +98,11 @@ def find(name: str | Path, *filenames: str) -> Path:
             return Path(hf_hub_download(name, filename))
         except (EntryNotFoundError, HfHubHTTPError, HFValidationError):
             cause = "it is not a folder, and the hub does not have it or cannot be reached"
+        except Exception as error:  # each release of the hub has another HTTP library's errors
+            raise UserError(
+                f"could not download {filename} of {name}: {error}. "
+                "Check the connection and the free space, and run the command again."
+            ) from None
     raise UserError(
         f"no {' or '.join(filenames)} for the model {name}: {cause}. Check the name and the "
         "connection, or give a folder that holds the model's files."
@@ -194,10 +202,24 @@ def under_their_names(model: nn.Module) -> dict[str, Tensor]:
     return renamed
 
 
+def _read_weights(path: Path, name: str | Path) -> dict[str, Tensor]:
+    """Of one file, or of all the shards that an index lists."""
+    if path.suffix != ".json":
+        tensors = read_tensors(path)
+        if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+            raise UserError(f"{path} holds more than tensors by name. Save the model's state_dict.")
+        return tensors
+    if not isinstance(shards := read_json(path).get("weight_map"), dict):
+        raise UserError(f"{path} has no weight_map. Restore it.")
+    each = (_read_weights(find(name, shard), name) for shard in sorted(set(shards.values())))
+    return {key: tensor for tensors in each for key, tensor in tensors.items()}
+
+
 def load_model(model_class: type[Model], config: Config, name: str | Path) -> Model:
-    path = find(name, "model.safetensors", "pytorch_model.bin")
+    wholes = ("model.safetensors", "pytorch_model.bin")
+    path = find(name, *(whole + index for whole in wholes for index in ("", ".index.json")))
     found: dict[str, Tensor] = {}
-    for key, tensor in read_tensors(path).items():
+    for key, tensor in _read_weights(path, name).items():
         key = re.sub(r"^(model|roberta|bert)\.", "", key)
         key = key.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
         if config.kind == "bart" and key in (*TIED, "shared.weight"):
