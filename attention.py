@@ -1,12 +1,12 @@
 """What the prompter looks at, reduced the way the paper's attention picture is."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from model import Attention
-from prompter import ICap
+from model import Attention, attention_weights
+from prompter import Chain, ICap, Method
 
 
 class Word(NamedTuple):
@@ -33,8 +33,8 @@ def slot_attention(method: ICap, context: tuple[str, ...]) -> Tensor:
     for block in blocks:
         queries = block.split_heads(seen[block.query][None, 1 : 1 + len(method.slots)].float())
         keys = block.split_heads(seen[block.key][None].float())
-        scores = queries @ keys.mT / keys.shape[-1] ** 0.5
-        layers.append(scores.softmax(-1).mean((0, 1, 2)))
+        everything = keys.new_ones((), dtype=torch.bool)
+        layers.append(attention_weights(queries, keys, everything).mean((0, 1, 2)))
     return torch.stack(layers).cpu()
 
 
@@ -57,3 +57,13 @@ def most_attended(words: list[Word], count: int = 4) -> list[str]:
     """By the mean over layers."""
     ranked = sorted(words, key=lambda word: -sum(word.weights))
     return list(dict.fromkeys(word.text for word in ranked))[:count]
+
+
+def describe_step(method: Method, question: str, chain: Chain, j: int) -> dict[str, Any]:
+    """The chain's fact j, counted from 0, and whatever this method can tell about how it came."""
+    step: dict[str, Any] = {"fact": chain.facts[j]}
+    if method.has_stopper and method.settings.stopper_weight > 0 and chain.stops:
+        step["stop"] = chain.stops[j]
+    if isinstance(method, ICap):
+        step["attended"] = most_attended(word_attention(method, (question, *chain.facts[:j])))
+    return step

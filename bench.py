@@ -65,9 +65,7 @@ def build_parts(args: argparse.Namespace, dataset: Dataset) -> Parts:
 
 def training_step(model: Method | peers.Peer, machine: Machine) -> Step:
     """Both sides use fused AdamW and clip the gradient."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, weight_decay=0.0, fused=True)
-    scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
+    optimizer, scaler = train.build_optimizer(model, machine)
     if machine.compile and isinstance(model, Method):
         train.compile_layers(model)
 

@@ -3,9 +3,10 @@
 The datasets come from `world.py` (built in) and `corpora.py` (the paper's, and a user's own).
 """
 
+import math
 import random
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -96,6 +97,18 @@ class Dataset:
     def relations(self) -> list[str]:
         return sorted({triple.relation for example in self.examples for triple in example.triples})
 
+    @property
+    def texts(self) -> set[str]:
+        """Every text that a model will read or write."""
+        texts = {text for e in self.examples for text in (e.question, e.answer, *e.facts)}
+        sides = {side for forms in self.clozes.values() for cloze in forms for side in cloze}
+        return {*texts, *sides, *self.clozes, JOINER.join("aa")}
+
+    def limit(self, encode: Callable[[str], list[int]]) -> int:
+        """How many tokens a recalled fact or an answer may have."""
+        texts = [*self.clozes, *(example.answer for example in self.splits["train"])]
+        return max(len(encode(text)) for text in texts) + 1
+
 
 def clozes_of(splits: Splits) -> Clozes:
     """The facts of *all* splits: the paper studies the recall of what a PLM already knows."""
@@ -150,7 +163,7 @@ def single_pass_pairs(examples: list[Example]) -> list[Pair]:
     return [Pair((example.question,), JOINER.join(example.facts)) for example in examples]
 
 
-def reader_pairs(examples: list[Example], chains: Sequence[Sequence[str]]) -> list[Pair]:
+def reader_pairs(examples: list[Example], chains: Sequence[Iterable[str]]) -> list[Pair]:
     """q and a chain (gold, recalled or empty) -> the answer"""
     return [
         Pair((example.question, *chain), example.answer)
@@ -165,3 +178,15 @@ def chunks(items: Sequence[Item], size: int) -> list[list[Item]]:
 def batches(pairs: Sequence[Item], size: int, seed: str) -> list[list[Item]]:
     """One epoch. Its order depends on the seed alone, so a resumed run meets the same batches."""
     return chunks(random.Random(seed).sample(pairs, len(pairs)), size)
+
+
+def epochs(
+    pairs: Sequence[Item], size: int, seed: str, done: int, steps: int
+) -> Iterator[tuple[int, list[Item], bool]]:
+    """For each step after `done`: its number, its batch, and whether it ends an epoch."""
+    per_epoch = math.ceil(len(pairs) / size)
+    for step in range(done + 1, steps + 1):
+        number, index = divmod(step - 1, per_epoch)
+        if index == 0 or step == done + 1:
+            epoch = batches(pairs, size, f"{seed} {number}")
+        yield step, epoch[index], index + 1 == per_epoch or step == steps

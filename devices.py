@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import random
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -10,14 +12,30 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from data import chunks
 from errors import UserError
+from model import Layer
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def seed_everything(*key: object) -> None:
+    """Randomness is a function of where the run stands, so a checkpoint needs no random state."""
+    random.seed(str(key))
+    torch.manual_seed(random.getrandbits(63))
+
+
+def compile_layers(method: nn.Module) -> None:
+    """Layer by layer, for any batch shape: all share a few graphs, and weights keep their names."""
+    torch.compiler.reset()
+    for layer in method.modules():
+        if isinstance(layer, Layer):
+            layer.compile(dynamic=True)
 
 
 @dataclass(frozen=True)
@@ -30,9 +48,35 @@ class Machine:
     rank: int = 0
     processes: int = 1
 
+    @staticmethod
+    def on(device_name: str | None = None, dtype: str | None = None, **options: Any) -> "Machine":
+        """By default CUDA in 16 bits, else MPS or the CPU in fp32."""
+        device = _pick_device(device_name)
+        if dtype is None and device.type == "cuda":
+            has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+            dtype = "bfloat16" if has_bf16 else "float16"
+        return Machine(device, getattr(torch, dtype or "float32"), **options)
+
     @property
     def is_writer(self) -> bool:
         return self.rank == 0
+
+    def tell(self, message: str) -> None:
+        if self.is_writer:
+            print(message, file=sys.stderr)
+
+    def progress(self, label: str, total: int, done: int = 0) -> tqdm:
+        quiet = not (label and self.is_writer)
+        return tqdm(desc=label, total=total, initial=done, leave=False, disable=quiet)
+
+    def place(self, model: nn.Module) -> nn.Module:
+        """Ready to be trained here: on the device, perhaps compiled, perhaps inside DDP."""
+        model.to(self.device)
+        if self.compile:
+            compile_layers(model)
+        if self.processes > 1:
+            return DistributedDataParallel(model, broadcast_buffers=False)
+        return model
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
@@ -69,14 +113,18 @@ class Machine:
         results: dict[int, Result] = {}
         # Decoding meets new shapes all the time, so it is never compiled.
         eager: Any = torch.compiler.set_stance("force_eager") if self.compile else nullcontext()
-        with torch.no_grad(), self.autocast(), eager:
-            for batch in tqdm(mine, label, leave=False, disable=not (label and self.is_writer)):
+        with torch.no_grad(), self.autocast(), eager, self.progress(label, len(mine)) as bar:
+            for batch in mine:
                 results.update(zip(batch, work([items[i] for i in batch]), strict=True))
+                bar.update()
         if self.processes > 1:
             shares: list[Any] = [None] * self.processes
             dist.all_gather_object(shares, results)
             results = {i: result for share in shares for i, result in share.items()}
         return [results[i] for i in range(len(items))]
+
+
+CPU = Machine(torch.device("cpu"))
 
 
 def _pick_device(name: str | None) -> torch.device:
@@ -114,17 +162,13 @@ def _keep_few_kernels() -> None:
 
 @contextmanager
 def start(device_name: str | None, dtype: str | None, **options: Any) -> Iterator[Machine]:
-    device = _pick_device(device_name)
-    if device.type == "cpu":
+    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    machine = Machine.on(device_name, dtype, rank=rank, processes=processes, **options)
+    if machine.device.type == "cpu":
         _reuse_freed_memory()
         _keep_few_kernels()
-    if dtype is None and device.type == "cuda":
-        dtype = "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if processes > 1:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield Machine(
-        device, getattr(torch, dtype or "float32"), rank=rank, processes=processes, **options
-    )
+        dist.init_process_group("nccl" if machine.device.type == "cuda" else "gloo")
+    yield machine
     if processes > 1:
         dist.destroy_process_group()

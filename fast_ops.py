@@ -17,12 +17,13 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, dropout: float
 ) -> Tensor:
-    """Attention, by PyTorch's fused kernel. In bf16 on the CPU, the plain formula is faster."""
-    if queries.is_cpu and queries.dtype == torch.bfloat16:
-        scores = queries @ keys.mT / queries.shape[-1] ** 0.5
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-        return F.dropout(weights, dropout) @ values
+    """Attention, by PyTorch's fused kernel. `model.py` has the formula."""
     return F.scaled_dot_product_attention(queries, keys, values, visible, dropout)
+
+
+def fused_is_faster(queries: Tensor) -> bool:
+    """Not so in bf16 on the CPU."""
+    return not (queries.is_cpu and queries.dtype == torch.bfloat16)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ question or a chain, only loose words, and facts and names drawn at random.
 """
 
 import random
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from data import Cloze, Context, Dataset, Triple
 from fast_ops import send
 from model import Prompts
 from prompter import FineTuning, Parts
+from settings import Settings
 
 
 def filler(words: list[int], most: int) -> list[int]:
@@ -121,3 +123,10 @@ class ScatterTuning(NoisyTuning):
         pieces += [self.tokenizer.separator + self.tokenizer.encode(text) for text in sentences]
         rest = [token for piece in pieces for token in piece]
         return [bos, *filler(self.words, 2), *cloze, *rest, eos]
+
+
+def rounds(settings: Settings) -> dict[str, Callable[[Parts, Dataset], FineTuning]]:
+    """The rounds of enhancement, and what builds the method of each."""
+    first = FillerTuning if settings.filler else lambda parts, dataset: FineTuning(parts)
+    methods = {"enhance": first, "scatter": ScatterTuning}
+    return {name: methods[name] for name in settings.rounds}

@@ -1,4 +1,4 @@
-"""The command line of `train.py`. A flag that is not given takes its value from the preset."""
+"""The command line of `train.py`, whose defaults come from a preset, and of `evaluate.py`."""
 
 import argparse
 import math
@@ -7,9 +7,11 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from data import SPLITS
 from errors import UserError
-from prompter import METHODS
-from settings import MICRO_BATCH, Recipe, Settings, preset
+from prompter import METHODS, FineTuning
+from rows import KINDS, WITHOUT_RECALL, Row
+from settings import MICRO_BATCH, ROUNDS, Recipe, Settings, preset
 
 STAGES = ("enhance", "prompt", "recall", "read")
 
@@ -27,12 +29,13 @@ def number(kind: type, least: float, below: float = math.inf) -> Callable[[str],
 
 
 def method_names() -> list[str]:
-    single = [f"{name}-single" for name, method in METHODS.items() if method.has_single_pass]
-    return [*METHODS, *single, "qa", "oracle"]
+    rows = [Row(name, kind) for kind in KINDS if KINDS[kind].pairs for name in METHODS]
+    offered = [row for row in rows if KINDS[row.kind].offered(row.method, Settings(), False)]
+    return [*map(str, offered), *WITHOUT_RECALL]
 
 
 def _trainings() -> list[str]:
-    return ["enhance", "scatter", *method_names(), "reader"]
+    return [*ROUNDS, *method_names(), "reader"]
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
@@ -97,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
         add(f"--{name}-epochs", type=positive, help=argparse.SUPPRESS)
         add(f"--{name}-min-steps", type=count, help=argparse.SUPPRESS)
         add(f"--{name}-batch", type=positive, help=argparse.SUPPRESS)
-        if name.removesuffix("-single") not in ("finetune", "qa", "oracle", "reader"):
+        if name in ROUNDS or Row.parse(name).method is not FineTuning:
             add(f"--{name}-lengths", type=count, nargs=2, help=argparse.SUPPRESS)
 
     add_device_flags(parser)
@@ -119,10 +122,10 @@ def _methods(args: argparse.Namespace) -> list[str]:
         return method_names()
     if not args.single_pass:
         return list(dict.fromkeys(args.method))
-    names = [f"{name}-single" if name in METHODS else name for name in args.method]
+    names = [str(Row(name, "single")) if name in METHODS else name for name in args.method]
     for name in names:
         if name not in method_names():
-            raise UserError(f"{name.removesuffix('-single')} has no single pass; name a baseline")
+            raise UserError(f"{Row.parse(name).family} has no single pass; name a baseline")
     return list(dict.fromkeys(names))
 
 
@@ -132,13 +135,10 @@ def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
     base = preset(args.preset or ("tiny" if args.dataset == "world" else "small"), args.dataset)
     recipes: dict[str, Recipe] = {}
     for name in _trainings():
-        # A single-pass form starts from its method's recipe, and a new method from iCAP's.
-        keys = (name, name.removesuffix("-single"), "enhance" if name == "scatter" else "icap")
-        recipe = next(base.recipes[key] for key in keys if key in base.recipes)
         given = _given(args, Recipe, name.replace("-", "_") + "_")
         if "epochs" in given:  # then that many are meant, not the preset's minimum
             given.setdefault("min_steps", 0)
-        recipes[name] = replace(recipe, **given)
+        recipes[name] = replace(base.recipe(name), **given)
     settings = replace(base, recipes=recipes, **_given(args, Settings))
     most = args.max_examples
     train, valid, test = (min(size or most, most) if most else size for size in settings.sizes)
@@ -159,3 +159,44 @@ def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
     )
     args.micro_batch = args.micro_batch or MICRO_BATCH[settings.preset]
     return settings, args
+
+
+def _evaluate_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description="Score a run, ask it a question, or score a file of predictions.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "runs", nargs="*", type=Path, metavar="RUN", help="several: mean and spread"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--ask", metavar="QUESTION", help="recall a chain and answer")
+    add("--report", type=Path, metavar="FILE.html", help="write one self-contained page")
+    add("--predictions", type=Path, metavar="FILE", help="score this file; needs --dataset")
+    add("--overlap", action="store_true", help="the test-train overlap; needs --dataset")
+    add = parser.add_argument_group("with --ask or --report").add_argument
+    add("--row", help="the row of the table to show (default: icap-stopper, if the run has it)")
+    add("--reask", action="store_true", help="with --ask: re-ask each fact's object")
+    add = parser.add_argument_group("with --predictions or --overlap").add_argument
+    add("--dataset", help="world, 2wiki, r4c, lot, or your folder")
+    add("--split", choices=SPLITS, default="test", help="default: test")
+    add("--data-dir", type=Path, default=Path("data"), help="the paper's data (default: data)")
+    add("--seed", type=int, default=0, help="of the built-in world")
+    add_device_flags(parser)
+    return parser
+
+
+def parse_evaluate_flags(argv: list[str] | None) -> argparse.Namespace:
+    parser = _evaluate_parser()
+    args = parser.parse_args(argv)
+    on_dataset, shows = args.predictions or args.overlap, args.ask is not None or args.report
+    if on_dataset and (args.runs or not args.dataset):
+        parser.error("--predictions and --overlap take --dataset and no run folder")
+    if not on_dataset and (not args.runs or args.dataset):
+        parser.error("give a run folder, or --dataset with --predictions or --overlap")
+    if shows and (len(args.runs) > 1 or args.json):
+        parser.error("--ask and --report take one run folder and no --json")
+    if (args.reask and args.ask is None) or (args.row and not shows):
+        parser.error("--reask goes with --ask, and --row with --ask or --report")
+    return args

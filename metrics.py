@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from corpora import tidy
 from data import Example, Splits
@@ -18,12 +18,18 @@ def contains(facts: Sequence[str], text: str) -> bool:
     return any(text.lower() in fact.lower() for fact in facts)
 
 
+def _objects_found(example: Example, recalled: Sequence[str]) -> list[bool]:
+    return [contains(recalled, entity) for entity in {triple.object for triple in example.triples}]
+
+
+def _lot_steps_found(example: Example, recalled: Sequence[str]) -> list[bool]:
+    second = recalled[1].strip().lower() if len(recalled) > 1 else None
+    return [contains(recalled[:1], example.hypernym), second == example.facts[1].lower()]
+
+
 def evidence(example: Example, recalled: Sequence[str]) -> list[bool]:
     """Whether each piece of gold evidence was recalled. Plain sentences define none."""
-    if example.hypernym:
-        second = recalled[1].strip().lower() if len(recalled) > 1 else None
-        return [contains(recalled[:1], example.hypernym), second == example.facts[1].lower()]
-    return [contains(recalled, entity) for entity in {triple.object for triple in example.triples}]
+    return scoring_of(example).evidence(example, recalled)
 
 
 def f1(answer: str, gold: str) -> float:
@@ -40,6 +46,26 @@ def lot_rule(hypothesis: str, facts: Sequence[str]) -> str:
     return "no" if negated[1] != ("is the opposite of" in hypothesis) else "yes"
 
 
+class Scoring(NamedTuple):
+    """How a dataset is read and scored."""
+
+    evidence: Callable[[Example, Sequence[str]], list[bool]]
+    rule: Callable[[str, Sequence[str]], str] | None = None  # answers in place of a trained reader
+
+
+def scoring_of(example: Example) -> Scoring:
+    return Scoring(_lot_steps_found, lot_rule) if example.hypernym else Scoring(_objects_found)
+
+
+def as_predictions(
+    questions: Sequence[str], chains: Iterable[Iterable[str]], answers: Sequence[str] = ()
+) -> list[Prediction]:
+    records = [{"question": q, "recalled": list(c)} for q, c in zip(questions, chains, strict=True)]
+    if not answers:
+        return records
+    return [record | {"answer": answer} for record, answer in zip(records, answers, strict=True)]
+
+
 def score_one(example: Example, prediction: Prediction) -> dict[str, float]:
     """The metrics that apply to this question, each from 0 to 1."""
     scores: dict[str, float] = {}
@@ -51,12 +77,12 @@ def score_one(example: Example, prediction: Prediction) -> dict[str, float]:
         scores["ans_r"] = contains(recalled, gold)
         if gold not in example.question.lower():
             scores["ans_r_hat"] = scores["ans_r"]
-    answer = prediction.get("answer")
-    if answer is None and example.hypernym:
-        answer = lot_rule(example.question, recalled)
+    answer, rule = prediction.get("answer"), scoring_of(example).rule
+    if answer is None and rule:
+        answer = rule(example.question, recalled)
     if answer is not None:
         scores["em"] = answer.strip().lower() == gold
-        if not example.hypernym:
+        if not rule:
             scores["f1"] = f1(answer, gold)
     return scores
 

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fast_ops import Linear, attend, linear, send
+from fast_ops import Linear, attend, fused_is_faster, linear, send
 
 Ids = list[list[int]]  # one list of token ids for each row
+SCRATCH_INIT_STD = 0.06  # three times the usual 0.02: narrow models learn faster with it
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Config:
     init_std: float = 0.02
     bos: int = 0
     eos: int = 2
+
+    @staticmethod
+    def scratch(kind: str, vocabulary: int, width: int, heads: int, layers: int) -> "Config":
+        config = Config(kind, vocabulary, width, heads, 4 * width, layers)
+        return replace(config, decoder_layers=layers * (kind == "bart"), init_std=SCRATCH_INIT_STD)
 
     @property
     def first_position(self) -> int:
@@ -114,6 +120,12 @@ class Cache:
         return self
 
 
+def attention_weights(queries: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
+    """softmax(Q K' / sqrt(D/H)) over the visible keys: [B, H, T, S]"""
+    scores = queries @ keys.mT / queries.shape[-1] ** 0.5
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1)
+
+
 class Attention(nn.Module):
     def __init__(self, config: Config, causal: bool = False) -> None:
         super().__init__()
@@ -143,9 +155,12 @@ class Attention(nn.Module):
             visible = memory.real.new_ones(T, S).tril(S - T)
         else:
             visible = memory.real[:, None, None, :]
-        mixed = attend(  # softmax(Q K' / sqrt(D/H)) V
-            queries, memory.keys, memory.values, visible, self.dropout if self.training else 0.0
-        )
+        dropout = self.dropout if self.training else 0.0
+        if fused_is_faster(queries):  # the two lines below, in one kernel
+            mixed = attend(queries, memory.keys, memory.values, visible, dropout)
+        else:
+            weights = attention_weights(queries, memory.keys, visible)
+            mixed = F.dropout(weights, dropout) @ memory.values
         return self.out(rows.pack(mixed.transpose(1, 2).flatten(2)))
 
 
@@ -310,22 +325,29 @@ class Bart(nn.Module):
         memories = self.encode(sources, prompts)
         caches = [Cache(limit) for _ in self.decoder.layers]
         outputs: Ids = [[] for _ in sources]
-        states = self.decode(outputs, prompts, memories, caches)
         batch = alive = outputs
+        states = self.decode(outputs, prompts, memories, caches)
         for step in range(limit):
             for output, token in zip(alive, self.logits(states).argmax(1).tolist(), strict=True):
                 if token != self.config.eos:
                     output.append(token)
-            going_on = [i for i, output in enumerate(batch) if len(output) > step]
-            alive = [batch[i] for i in going_on]
+            alive = [output for output in alive if len(output) > step]
             if not alive or step + 1 == limit:
                 break
-            # A finished row has no token at this step, so packing leaves it out. Attention still
-            # visits its keys, until there are enough such rows to pay for a copy without them.
-            if len(alive) < 0.7 * len(batch):
-                batch, kept = alive, send(torch.tensor(going_on), states.device)
-                memories = [memory.select(kept) for memory in memories]
-                caches = [cache.select(kept) for cache in caches]
-            x, rows = embed(self.tokens, [output[step:] for output in batch], None)
+            batch, memories, caches = _drop_finished_rows(batch, memories, caches, step)
+            x, rows = embed(self.tokens, [output[step:] for output in batch], None)  # the new token
             states = self.decoder(x, rows, start=start + step, sources=memories, caches=caches)
         return outputs
+
+
+def _drop_finished_rows(
+    batch: Ids, memories: list[Memory], caches: list[Cache], step: int
+) -> tuple[Ids, list[Memory], list[Cache]]:
+    """A speed trick. A finished row has no new token, so packing leaves it out of every linear
+    layer. Attention still visits its keys, until enough rows have finished to pay for a copy."""
+    alive = [i for i, output in enumerate(batch) if len(output) > step]
+    if len(alive) >= 0.7 * len(batch):
+        return batch, memories, caches
+    kept = send(torch.tensor(alive), memories[0].keys.device)
+    memories = [memory.select(kept) for memory in memories]
+    return [batch[i] for i in alive], memories, [cache.select(kept) for cache in caches]

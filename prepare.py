@@ -9,38 +9,19 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from data import JOINER, Dataset, Example
+from data import Dataset, Example
 from devices import Machine
 from errors import UserError
+from model import SCRATCH_INIT_STD as SCRATCH_INIT_STD
 from model import Config
+from prompter import blueprint
+from rows import recipe_of
 from runs import Run, method_class
-from settings import SCRATCH, TINY_EPOCHS_CHANGED, Settings
+from settings import ROUNDS, SCRATCH, TINY_EPOCHS_CHANGED, Settings
 from tokenizer import Tokenizer
-from weights import load_config, save_config
+from weights import KINDS, load_config, save_config
 
 Blueprint = tuple[Config, Tokenizer]
-KINDS = {"plm": ("bart",), "prompter": ("roberta", "bert")}
-SCRATCH_INIT_STD = 0.06  # three times the usual 0.02: models this narrow learn faster with it
-
-
-def _blueprint(role: str, settings: Settings, dataset: Dataset) -> Blueprint:
-    name = getattr(settings, role)
-    if name != SCRATCH:
-        return load_config(name, KINDS[role]), Tokenizer.load(name)
-    texts = {text for e in dataset.examples for text in (e.question, e.answer, *e.facts)}
-    texts |= {side for forms in dataset.clozes.values() for cloze in forms for side in cloze}
-    tokenizer = Tokenizer.from_words([*texts, *dataset.clozes, JOINER.join("aa")])
-    config = Config(
-        kind=KINDS[role][0],
-        vocabulary=tokenizer.size,
-        width=settings.width,
-        heads=settings.heads,
-        inner=4 * settings.width,
-        layers=settings.layers,
-        decoder_layers=settings.layers if role == "plm" else 0,
-        init_std=SCRATCH_INIT_STD,
-    )
-    return config, tokenizer
 
 
 def _check_lengths(dataset: Dataset, role: str, blueprint: Blueprint, prompts: int) -> None:
@@ -81,9 +62,9 @@ def _differences(run: Run, settings: Settings, dataset: Dataset, names: list[str
     old_recipes, new_recipes = old.pop("recipes"), new.pop("recipes")
     # A recipe may change until its training has left something in the folder.
     started = {*run.trained, *(path.stem for path in run.path.glob("checkpoints/*.pt"))}
-    if "enhance" in run.trained or "scatter" in started:  # one PLM comes out of the two
-        started |= {"enhance", "scatter"}
-    started = {"reader" if name.startswith("reader-") else name for name in started}
+    if "enhance" in run.trained or started & set(ROUNDS[1:]):  # one PLM comes out of all rounds
+        started |= set(ROUNDS)
+    started = set(map(recipe_of, started))
     for name in started & set(names) & set(old_recipes):
         old |= {f"{name}-{key}": value for key, value in old_recipes[name].items()}
         new |= {f"{name}-{key}": value for key, value in new_recipes[name].items()}
@@ -126,7 +107,7 @@ def locked(path: Path, machine: Machine) -> Iterator[None]:
 def prepare(
     path: Path, settings: Settings, dataset: Dataset, methods: list[str], machine: Machine
 ) -> Run:
-    names = ["enhance", *["scatter"] * settings.scatter, *methods, "oracle", "reader"]
+    names = [*settings.rounds, *methods, "oracle", "reader"]
     run = Run.open(path, machine) if (path / "run.json").exists() else None
     settings = _with_former_defaults(settings, run) if run else settings
     recipes = {name: settings.recipes[name] for name in names}
@@ -144,7 +125,7 @@ def prepare(
             for role, kinds in KINDS.items()
         }
     else:
-        blueprints = {role: _blueprint(role, settings, dataset) for role in KINDS}
+        blueprints = {role: blueprint(role, dataset, settings) for role in KINDS}
 
     config, tokenizer = blueprints["plm"]
     if settings.enhance and tokenizer.mask >= config.vocabulary:
@@ -153,11 +134,10 @@ def prepare(
             "Choose another --plm, or pass --no-enhance."
         )
     _check_lengths(dataset, "PLM", blueprints["plm"], max(max(r.lengths) for r in recipes.values()))
-    if slots := [sum(r.lengths) for n, r in recipes.items() if method_class(n).has_stopper]:
+    if slots := [sum(r.lengths) for n, r in recipes.items() if method_class(n).has_prompter]:
         _check_lengths(dataset, "prompter", blueprints["prompter"], max(slots))
 
     if run is None:
-        texts = [*dataset.clozes, *(example.answer for example in dataset.splits["train"])]
         run = Run(
             path,
             machine,
@@ -165,12 +145,14 @@ def prepare(
             checksums={split: _checksum(examples) for split, examples in dataset.splits.items()},
             relations=dataset.relations,
             steps=settings.steps or dataset.steps,
-            limit=max(len(tokenizer.encode(text)) for text in texts) + 1,
+            limit=dataset.limit(tokenizer.encode),
         )
         _create(run, blueprints, dataset)
     if machine.is_writer:
         run.save_record()
         run.remove_old_checkpoints()
+    sizes = " / ".join(str(len(split)) for split in dataset.splits.values())
+    run.tell(f"{path}: {sizes} questions, {len(dataset.clozes)} facts, {machine.device}")
     return run
 
 

@@ -7,25 +7,28 @@ baselines use the same prompts at every step. iCAP writes new ones from the cont
 Shapes: B batch, Le and Ld encoder and decoder prompt lengths, D PLM width, d prompter width.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from data import JOINER, Context, Pair, parse_triple
+from data import JOINER, Context, Dataset, Pair, parse_triple
+from devices import seed_everything
 from fast_ops import send
-from model import Bart, Encoder, Prompts
-from settings import Settings
+from model import Bart, Config, Encoder, Prompts
+from settings import SCRATCH, Settings
 from tokenizer import Tokenizer
+from weights import KINDS, load_config, load_model
 
 STOP_ABOVE = 0.5  # the stopper's probability that ends a chain
 
 
 @dataclass(frozen=True)
 class Parts:
-    """What a method is built from."""
+    """What a method is built from. `build_parts`, at the end, makes them."""
 
     plm: Bart
     tokenizer: Tokenizer
@@ -38,6 +41,7 @@ class Method(nn.Module):
     """A frozen PLM and a way to prompt it. This base class adds no prompt: the floor."""
 
     has_single_pass = True  # can also be trained to say the whole chain at once
+    has_prompter = False  # calls parts.load_prompter
     has_stopper = False
 
     def __init__(self, parts: Parts) -> None:
@@ -95,6 +99,7 @@ class ICap(Method):
     """The context-aware prompter: prompts = projection(prompter(slots, context))."""
 
     has_single_pass = False
+    has_prompter = True
     has_stopper = True
 
     def __init__(self, parts: Parts) -> None:
@@ -125,6 +130,9 @@ class ICap(Method):
 class Chain:
     facts: list[str] = field(default_factory=list)
     stops: list[float] = field(default_factory=list)  # the stopper's probability at each step
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.facts)
 
     def stopped(self) -> "Chain":
         """Up to the first step that the stopper takes for the last."""
@@ -232,3 +240,38 @@ METHODS: dict[str, type[Method]] = {
     "prefix": PrefixTuning,
     "finetune": FineTuning,
 }
+
+
+def build_parts(dataset: Dataset, settings: Settings) -> Parts:
+    """The models that the settings name: pretrained, or from scratch with the dataset's words."""
+
+    def load_prompter() -> tuple[Encoder, Tokenizer]:
+        config, tokenizer = blueprint("prompter", dataset, settings)
+        return build_prompter(settings.prompter, config, settings), tokenizer
+
+    config, tokenizer = blueprint("plm", dataset, settings)
+    seed_everything(settings.seed, "enhance")
+    plm = build_bart(settings.plm, config, settings)
+    return Parts(plm, tokenizer, settings, (0, 0), load_prompter)
+
+
+def blueprint(role: str, dataset: Dataset, settings: Settings) -> tuple[Config, Tokenizer]:
+    """The shape and the tokenizer of the "plm" or the "prompter"."""
+    name, shape = getattr(settings, role), (settings.width, settings.heads, settings.layers)
+    if name != SCRATCH:
+        return load_config(name, KINDS[role]), Tokenizer.load(name)
+    tokenizer = Tokenizer.from_words(dataset.texts)
+    return Config.scratch(KINDS[role][0], tokenizer.size, *shape), tokenizer
+
+
+def build_bart(name: str | Path, config: Config, settings: Settings) -> Bart:
+    config = replace(config, dropout=settings.dropout)
+    return Bart(config) if name == SCRATCH else load_model(Bart, config, name)
+
+
+def build_prompter(name: str, config: Config, settings: Settings) -> Encoder:
+    config = replace(config, dropout=settings.dropout)
+    random = name == SCRATCH or settings.random_prompter
+    prompter = Encoder(config) if random else load_model(Encoder, config, name)
+    prompter.tokens.requires_grad_(not settings.freeze_embeddings)
+    return prompter.requires_grad_(False) if settings.freeze_prompter else prompter

@@ -1,13 +1,19 @@
 """A run's results: scored from its predictions, combined over runs, and set as a table."""
 
+import argparse
+import json
 import statistics
 import sys
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import metrics
+from corpora import load_split
+from data import SPLITS
 from errors import UserError
-from prompter import METHODS
-from runs import WITHOUT_RECALL, Run, method_of
+from rows import KINDS, Row
+from runs import Run
 
 COLUMNS = {
     "evi_r": "Evi.R",
@@ -22,18 +28,8 @@ Results = dict[str, Any]  # the JSON of docs/formats.md
 
 def predictions(run: Run) -> dict[str, list[metrics.Prediction]]:
     """Of each row on the test split, in the table's order."""
-    order = ["unprompted", *METHODS, *WITHOUT_RECALL]
-
-    def place(row: str) -> tuple[int, str]:
-        family = method_of(row).removesuffix("-single")
-        return order.index(family) if family in order else len(order), row
-
-    rows = [path.name.split(".")[0] for path in run.path.glob("predictions/*.test.jsonl")]
-    gold = run.gold()
-    return {
-        row: metrics.read_predictions(run.predictions_path(row), gold)
-        for row in sorted(rows, key=place)
-    }
+    gold, rows = run.gold(), map(str, run.rows())
+    return {row: metrics.read_predictions(run.predictions_path(row), gold) for row in rows}
 
 
 def results(run: Run) -> Results:
@@ -41,14 +37,14 @@ def results(run: Run) -> Results:
     rows, intervals, parameters = {}, {}, {}
     for row, predicted in predictions(run).items():
         scores = metrics.score(gold, predicted)
-        if row in WITHOUT_RECALL:
+        if not Row.parse(row).recalls:
             scores = {metric: scores[metric] for metric in ("em", "f1") if metric in scores}
-        if row.endswith("-stopper"):
+        if KINDS[Row.parse(row).kind].cut:
             pairs = zip(gold, predicted, strict=True)
             scores["stop_accuracy"] = [len(e.facts) == len(p["recalled"]) for e, p in pairs]
         rows[row] = {"n": len(gold)} | {m: metrics.percent(v) for m, v in scores.items()}
         intervals[row] = {metric: metrics.interval(values) for metric, values in scores.items()}
-        parameters[row] = run.trained.get(method_of(row), 0)
+        parameters[row] = run.trained.get(Row.parse(row).training, 0)
     known = list(run.known().values())
     knowledge = {"knowledge": metrics.percent(known)} if known else {}
     return knowledge | {"rows": rows, "intervals": intervals, "parameters": parameters}
@@ -118,23 +114,67 @@ def table(result: Results) -> str:
 
 def showcase(run: Run, wanted: str | None = None) -> str:
     """The row to show. If none is named: one with a stopper, else any but the floor."""
-    rows = [row for row in predictions(run) if row not in WITHOUT_RECALL]
+    rows = {str(row): row for row in run.rows() if row.recalls}
     if not rows:
         raise UserError(f"{run.path} has recalled no chains yet. Run the recall stage first.")
     if wanted and wanted not in rows:
         raise UserError(f"{run.path} has no chains for {wanted}. Choose from: {', '.join(rows)}.")
-    return wanted or min(rows, key=lambda row: (row == "unprompted", "-stopper" not in row))
+    return wanted or min(
+        rows, key=lambda name: (name == "unprompted", not KINDS[rows[name].kind].cut)
+    )
 
 
 def worked_example(run: Run) -> str:
     """The first test question of more than one hop, whether the run got it right or not."""
-    by_row = predictions(run)
-    if by_row.keys() <= set(WITHOUT_RECALL):
+    if not any(row.recalls for row in run.rows()):
         return ""
-    row = showcase(run)
-    pairs = zip(run.gold(), by_row[row], strict=True)
+    row, gold = showcase(run), run.gold()
+    pairs = zip(gold, metrics.read_predictions(run.predictions_path(row), gold), strict=True)
     example, predicted = min(pairs, key=lambda pair: len(pair[0].facts) == 1)
     lines = [example.question, *(f"  {i}. {f}" for i, f in enumerate(predicted["recalled"], 1))]
     if "answer" in predicted:
         lines.append(f"Answer: {predicted['answer']}  ({row}; gold: {example.answer})")
     return "\n".join(lines) + "\n\n"
+
+
+def on_dataset(args: argparse.Namespace) -> str:
+    """What `evaluate.py --overlap` and `--predictions` print."""
+    load = partial(load_split, args.dataset, data_dir=args.data_dir, seed=args.seed)
+    if args.overlap:
+        counts = metrics.overlap({split: load(split) for split in SPLITS})
+        lines = [["training facts", "questions", "none", "under half", "half or more", "all"]]
+        for split, row in counts.items():
+            n, *bins = row.values()
+            lines.append([split, f"{n:,}", *(f"{k:,} ({k / n:.1%})" for k in bins)])
+        return json.dumps(counts) if args.json else markdown(lines)
+    examples = load(args.split)
+    scores = metrics.score(examples, metrics.read_predictions(args.predictions, examples))
+    means = {metric: metrics.percent(scores[metric]) for metric in COLUMNS if metric in scores}
+    if args.json:
+        return json.dumps({"n": len(examples), **means})
+    figures = [f"{mean:.1f} ±{metrics.interval(scores[m]):.1f}" for m, mean in means.items()]
+    return markdown([["questions", *(COLUMNS[m] for m in means)], [str(len(examples)), *figures]])
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a run says to a question. Printed, it shows the chain step by step."""
+
+    question: str
+    facts: list[str]
+    answer: str | None  # None before the read stage
+    steps: list[dict[str, Any]]  # each fact, with what is known about how it came
+    unknown: list[str]  # the question's words that the PLM has no token for
+
+    def __str__(self) -> str:
+        lines = [self.question]
+        if self.unknown:
+            lines.append(f"Outside this run's vocabulary, read as <unk>: {', '.join(self.unknown)}")
+        for number, step in enumerate(self.steps, 1):
+            lines.append(f"  {number}. {step['fact']}")
+            if "attended" in step:
+                stop = f"stop probability {step['stop']:.2f}; " if "stop" in step else ""
+                lines.append(f"     {stop}most attended: {', '.join(step['attended'])}")
+        if self.answer is None:
+            return "\n".join([*lines, "No answer: the read stage has not run for this row."])
+        return "\n".join([*lines, f"Answer: {self.answer}"])

@@ -1,43 +1,36 @@
 """A run folder: what it records, and how models come back out of it. See docs/formats.md."""
 
 import json
-import random
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from data import Example, Triple
-from devices import Machine
+from devices import CPU, Machine, seed_everything
 from errors import UserError
 from files import read_json, read_records, read_text, write_json, write_records
+from metrics import as_predictions, read_predictions, scoring_of
 from model import Bart, Encoder
-from prompter import METHODS, FineTuning, Method, Parts
-from settings import SCRATCH, Recipe, Settings
+from prompter import METHODS, Method, Parts, build_bart, build_prompter
+from rows import WITHOUT_RECALL as WITHOUT_RECALL
+from rows import Row, Scope, recipe_of
+from settings import ROUNDS, SCRATCH, Recipe, Settings
 from tokenizer import Tokenizer
-from weights import copy_tensors, load_config, load_model, read_tensors, write_tensors
+from weights import KINDS, copy_tensors, load_config, read_tensors, write_tensors
 
 FORMAT = 1
-WITHOUT_RECALL = ("qa", "oracle")  # rows that are only a reader
-
-
-def seed_everything(*key: object) -> None:
-    """Randomness is a function of where the run stands, so a checkpoint needs no random state."""
-    random.seed(str(key))
-    torch.manual_seed(random.getrandbits(63))
 
 
 def method_class(name: str) -> type[Method]:
-    """Of a training. Whatever is not a method (a reader, PLM-QA) is a fine-tuned BART."""
-    return Method if name == "unprompted" else METHODS.get(name.removesuffix("-single"), FineTuning)
+    return Row.parse(name).method
 
 
 def method_of(row: str) -> str:
-    return row.removesuffix("-stopper").removesuffix("-reask")
+    return Row.parse(row).training
 
 
 def own_tensors(method: Method) -> dict[str, Tensor]:
@@ -58,7 +51,8 @@ class Run:
     trained: dict[str, int] = field(default_factory=dict)  # finished: its trainable parameters
 
     @staticmethod
-    def open(path: Path, machine: Machine) -> "Run":
+    def open(path: str | Path, machine: Machine = CPU) -> "Run":
+        path = Path(path)
         if not (path / "run.json").is_file():
             raise UserError(f"{path} is not a run folder: it has no run.json")
         record = read_json(path / "run.json")
@@ -86,8 +80,7 @@ class Run:
         self.machine.barrier()
 
     def tell(self, message: str) -> None:
-        if self.machine.is_writer:
-            print(message, file=sys.stderr)
+        self.machine.tell(message)
 
     def save_record(self) -> None:
         record = {k: v for k, v in vars(self).items() if k not in ("path", "machine")}
@@ -110,13 +103,31 @@ class Run:
         row: str,
         split: str,
         questions: list[str],
-        chains: list[list[str]],
+        chains: Iterable[Iterable[str]],
         answers: Sequence[str] = (),
     ) -> None:
-        records = [{"question": q, "recalled": c} for q, c in zip(questions, chains, strict=True)]
-        for record, answer in zip(records, answers, strict=False):
-            record["answer"] = answer
+        records = as_predictions(questions, chains, answers)
         self.write(lambda: write_records(self.predictions_path(row, split), records))
+
+    def rows(self) -> list[Row]:
+        """Those with predictions for the test split, in the table's order."""
+        order = ["unprompted", *METHODS, *WITHOUT_RECALL]
+        place = {family: i for i, family in enumerate(order)}
+        paths = self.path.glob("predictions/*.test.jsonl")
+        rows = [Row.parse(path.name.split(".")[0]) for path in paths]
+        return sorted(rows, key=lambda row: (place.get(row.family, len(order)), str(row)))
+
+    def has_answers(self, row: str) -> bool:
+        path = self.predictions_path(row)
+        return path.exists() and any("answer" in record for _, record in read_records(path))
+
+    def chains(self, row: str, split: str, examples: list[Example]) -> list[list[str]]:
+        """What a row's reader reads: the oracle gold chains, PLM-QA nothing, others their own."""
+        if row in WITHOUT_RECALL:
+            return [list(example.facts) if row == "oracle" else [] for example in examples]
+        if not (path := self.predictions_path(row, split)).exists():
+            raise UserError(f"{self.path} has no chains for {row} yet. Run the recall stage first.")
+        return [record["recalled"] for record in read_predictions(path, examples)]
 
     def require(self, name: str) -> None:
         if name not in self.trained:
@@ -135,7 +146,7 @@ class Run:
         self.write(self.remove_old_checkpoints)
 
     def remove_old_checkpoints(self) -> None:
-        for name in [*self.trained, *["scatter"] * ("enhance" in self.trained)]:
+        for name in [*self.trained, *(ROUNDS if "enhance" in self.trained else ())]:
             self.checkpoint_path(name).unlink(missing_ok=True)
 
     def bart(self, name: str | Path | None = None, shape: str = "plm") -> Bart:
@@ -144,20 +155,12 @@ class Run:
             self.require("enhance")
             name = self.path / "plm"
         config = load_config(self.path / shape if name == SCRATCH else name, ("bart",))
-        config = replace(config, dropout=self.settings.dropout)
-        return Bart(config) if name == SCRATCH else load_model(Bart, config, name)
+        return build_bart(name, config, self.settings)
 
     def _prompter(self, pretrained: bool) -> tuple[Encoder, Tokenizer]:
-        settings, folder = self.settings, self.path / "prompter"
-        config = replace(load_config(folder, ("roberta", "bert")), dropout=settings.dropout)
-        if pretrained and settings.prompter != SCRATCH and not settings.random_prompter:
-            encoder = load_model(Encoder, config, settings.prompter)
-        else:
-            encoder = Encoder(config)
-        encoder.tokens.requires_grad_(not settings.freeze_embeddings)
-        if settings.freeze_prompter:
-            encoder.requires_grad_(False)
-        return encoder, Tokenizer.load(folder)
+        name, folder = self.settings.prompter if pretrained else SCRATCH, self.path / "prompter"
+        config = load_config(folder, KINDS["prompter"])
+        return build_prompter(name, config, self.settings), Tokenizer.load(folder)
 
     def parts(self, name: str, plm: Bart, pretrained: bool = True) -> Parts:
         recipe = self.settings.recipes.get(name)
@@ -169,9 +172,30 @@ class Run:
             lambda: self._prompter(pretrained),
         )
 
+    def start_of(self, name: str) -> Parts:
+        """What a training starts from."""
+        seed_everything(self.settings.seed, name)
+        if name == "enhance":
+            plm = self.bart(self.settings.plm)
+        elif name == "oracle":  # the original weights, which have memorised no fact
+            plm = self.bart(self.settings.reader)
+        elif recipe_of(name) == "reader":
+            plm = self.load("oracle").plm
+        else:
+            plm = self.bart()
+        return self.parts(name, plm)
+
+    def scope(self, reasking: bool = False) -> Scope:
+        unprompted = cache(partial(self.load, "unprompted"))
+        return Scope(self.steps, self.limit, self.relations, unprompted, reasking)
+
+    def rule(self, row: str) -> Callable[[str, Sequence[str]], str] | None:
+        """What answers this row in place of a reader. PLM-QA has no chain for a rule to read."""
+        return None if row == "qa" else scoring_of(self.gold()[0]).rule
+
     def load(self, name: str) -> Method:
         """A finished training, ready for use. Needs nothing from outside the folder."""
-        reads = name == "oracle" or name.startswith("reader-")
+        reads = recipe_of(name) in ("oracle", "reader")
         plm = self.bart(SCRATCH, shape="reader") if reads else self.bart()
         method = method_class(name)(self.parts(name, plm, pretrained=False))
         if name != "unprompted":

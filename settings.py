@@ -1,8 +1,10 @@
 """Everything that decides a run's results, and the three presets."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 SCRATCH = "scratch"  # in place of a model's name: random weights, and a tokenizer of words
+ROUNDS = ("enhance", "scatter")  # of enhancement, in order; each has a switch of the same name
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,10 @@ class Recipe:
     batch: int  # in total, over accumulation and processes
     lengths: tuple[int, int] = (0, 0)  # encoder and decoder prompts
     min_steps: int = 0  # a model from scratch needs this many updates, however small the data
+
+    def steps(self, pairs: int, most: int = 0) -> int:
+        steps = max(math.ceil(pairs / self.batch) * self.epochs, self.min_steps)
+        return min(steps, most or steps)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,17 @@ class Settings:
     random_prompter: bool = False
     # For "enhance", "scatter", each method, "qa", "oracle", and "reader" (on recalled facts).
     recipes: dict[str, Recipe] = field(default_factory=dict)
+
+    def recipe(self, name: str) -> Recipe:
+        """Failing its own: its method's, if it is a form of one; else enhancement's or iCAP's."""
+        keys = (name, name.rpartition("-")[0], "enhance" if name in ROUNDS else "icap")
+        return next(self.recipes[key] for key in keys if key in self.recipes)
+
+    @property
+    def rounds(self) -> list[str]:
+        """Of enhancement. There are none where a control would erase them."""
+        wanted = self.enhance and self.control != "random-model"
+        return [name for name in ROUNDS if wanted and getattr(self, name)]
 
 
 TINY = Settings(

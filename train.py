@@ -1,46 +1,82 @@
-"""Train iCAP and its baselines: one loop, run by four stages. `flags.py` has the command line.
+"""Train iCAP and its baselines: one loop, and four stages that take and return values.
 
-    enhance   the PLM memorises every fact
-    prompt    each method learns to make the PLM say the next fact
-    recall    each method recalls chains on its own
-    read      a second BART learns to answer from those chains
+    enhance   the PLM memorises every fact                             enhance_plm
+    prompt    a method learns to make the PLM say the next fact        train_method
+    recall    the method recalls chains on its own                     evaluate.recall_chains
+    read      a second BART learns to answer from those chains         train_reader
 
-Whatever the run folder already holds is skipped, so the same command resumes a run.
+The command, at the end, makes the same calls and saves what they return. `flags.py` has its flags.
 """
 
 import argparse
 import math
-import time
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from tqdm import tqdm
 
 import data
 import devices
 import evaluate
-from checkpoints import Progress
+from checkpoints import LOG_EVERY as LOG_EVERY
+from checkpoints import Journal
 from corpora import load_dataset
 from data import Dataset, Pair
-from devices import Machine
-from errors import UserError, explained
+from devices import CPU, Machine, seed_everything
+from devices import compile_layers as compile_layers
+from errors import explained
+from evaluate import validate
 from files import write_json
-from filler import FillerTuning, ScatterTuning
+from filler import rounds
 from flags import parse_flags
-from metrics import read_predictions
-from model import Bart, Layer
+from model import Bart
 from prepare import locked, prepare
-from prompter import METHODS, FineTuning, Method
+from prompter import METHODS, FineTuning, Method, Parts
 from results import results, table, worked_example
-from runs import WITHOUT_RECALL, Run, method_class, method_of, seed_everything
+from rows import KINDS, Row, recipe_of
+from runs import Run
 from settings import Recipe
 from weights import save_bart
 
 WARM_UP = 0.06  # share of the steps
-LOG_EVERY = 10  # steps; only then does the host wait for the device
+
+
+def optimise(
+    name: str,
+    method: Method,
+    recipe: Recipe,
+    train: list[Pair],
+    valid: Sequence[Pair] = (),
+    machine: Machine = CPU,
+    journal: Journal | None = None,
+) -> dict[int, float]:
+    """Train whatever requires a gradient, and keep the best epoch on `valid`. Return the losses."""
+    seed, journal = method.settings.seed, journal or Journal()
+    steps = recipe.steps(len(train), method.settings.max_steps)
+    model = machine.place(method.train())
+    optimizer, scaler = build_optimizer(method, machine)
+    with journal.resume(name, steps, method, optimizer, scaler, machine) as done:
+        for step, batch, ends in data.epochs(train, recipe.batch, f"{seed} {name}", done, steps):
+            seed_everything(seed, name, step, machine.rank)
+            loss = backward(method, model, batch, machine, scaler)
+            update(optimizer, scaler, recipe.lr * schedule(step, steps))
+            score = validate(method, valid, machine) if valid and ends else ()
+            journal.record(step, loss, ends, score)
+    method.eval()
+    return journal.losses(name)
+
+
+def build_optimizer(
+    model: nn.Module, machine: Machine
+) -> tuple[torch.optim.Optimizer, torch.GradScaler]:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
+    return torch.optim.AdamW(trainable, weight_decay=0.0, fused=True), scaler
 
 
 def backward(
@@ -86,211 +122,118 @@ def schedule(step: int, steps: int) -> float:
     return min(step / warm_up, (steps + 1 - step) / (steps + 1 - warm_up))
 
 
-def compile_layers(method: Method) -> None:
-    """Layer by layer, for any batch shape: all share a few graphs, and weights keep their names."""
-    torch.compiler.reset()
-    for layer in method.modules():
-        if isinstance(layer, Layer):
-            layer.compile(dynamic=True)
-
-
-def validate(method: Method, pairs: list[Pair], machine: Machine) -> tuple[float, float]:
-    """The share of targets that greedy decoding would get exactly, and the loss per token."""
-
-    def check(piece: list[Pair]) -> list[tuple[bool, float, int]]:
-        loss, _, hits = method(piece)
-        rows = hits.cpu().split([len(method.tokenizer.encode(p.target)) + 1 for p in piece])
-        share = loss.item() / len(piece)
-        return [(bool(row.all()), share, len(row)) for row in rows]
-
-    method.eval()
-    exact, loss, tokens = map(sum, zip(*machine.map(check, pairs), strict=True))
-    method.train()
-    return exact / len(pairs), loss / tokens
-
-
-def fit(
-    run: Run, name: str, method: Method, recipe: Recipe, train: list[Pair], valid: list[Pair]
-) -> None:
-    """Train whatever requires a gradient. End with the epoch that did best on `valid`, if given."""
-    machine, seed = run.machine, run.settings.seed
-    per_epoch = math.ceil(len(train) / recipe.batch)
-    steps = max(per_epoch * recipe.epochs, recipe.min_steps)
-    steps = min(steps, run.settings.max_steps or steps)
-
-    model: nn.Module = method.to(machine.device).train()
-    trainable = [parameter for parameter in method.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, weight_decay=0.0, fused=True)
-    scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
-    progress = Progress(run.checkpoint_path(name), method, optimizer, scaler)
-    run.write(partial(run.rewind_log, name, progress.step))
-    if machine.compile:
-        compile_layers(method)
-    if machine.processes > 1:
-        model = DistributedDataParallel(method, broadcast_buffers=False)
-
-    losses: list[Tensor] = []
-    epoch: list[list[Pair]] = []
-    began = saved = time.monotonic()
-    bar = tqdm(
-        desc=name, total=steps, initial=progress.step, leave=False, disable=not machine.is_writer
-    )
-    for step in range(progress.step + 1, steps + 1):
-        number, index = divmod(step - 1, per_epoch)
-        if index == 0 or not epoch:
-            epoch = data.batches(train, recipe.batch, f"{seed} {name} {number}")
-        seed_everything(seed, name, step, machine.rank)
-        losses.append(backward(method, model, epoch[index], machine, scaler))
-        update(optimizer, scaler, recipe.lr * schedule(step, steps))
-        bar.update()
-
-        # The rest is bookkeeping: check, validate, log and save.
-        epoch_ends = index + 1 == per_epoch or step == steps
-        if step % LOG_EVERY and not epoch_ends:
-            continue
-        loss = machine.mean(torch.stack(losses).mean())
-        losses.clear()
-        save = time.monotonic() - saved >= machine.checkpoint_seconds
-        if not math.isfinite(loss) or ((save or step == steps) and not progress.finite()):
-            raise UserError(
-                f"training {name} gave a non-finite loss or weight by step {step}. Try --dtype "
-                f"float32, or delete {progress.path} if it exists and lower the learning rate."
-            )
-        entry = {"training": name, "step": step, "loss": loss}
-        if valid and epoch_ends:
-            exact, valid_loss = validate(method, valid, machine)
-            progress.keep_if_best(exact, valid_loss)
-            entry |= {"valid_exact": 100 * exact, "valid_loss": valid_loss}
-        run.log(entry)
-        bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-        if save and machine.is_writer:
-            progress.save(step)
-            saved = time.monotonic()
-    bar.close()
-    method.load_state_dict(progress.best, strict=False)
-    best = f", {100 * progress.best_score[0]:.1f}% of valid targets exact" if valid else ""
-    run.tell(f"{name}: {steps} steps in {time.monotonic() - began:.0f} s{best}")
-
-
-def enhance(run: Run, dataset: Dataset) -> None:
-    if "enhance" not in run.trained:
-        _train_plm(run, dataset)
-    if not run.known():
-        evaluate.probe_knowledge(run, dataset)
-
-
-def _train_plm(run: Run, dataset: Dataset) -> None:
-    settings = run.settings
-    seed_everything(settings.seed, "enhance")
-    parts = run.parts("enhance", run.bart(settings.plm))
-    method = FillerTuning(parts, dataset) if settings.filler else FineTuning(parts)
-    if settings.enhance and settings.control != "random-model":  # which would erase it all
-        pairs = data.enhance_pairs(dataset.clozes, settings.mask)
-        fit(run, "enhance", method, settings.recipes["enhance"], pairs, valid=[])
-        if settings.scatter:
-            method = ScatterTuning(run.parts("scatter", parts.plm), dataset)
-            fit(run, "scatter", method, settings.recipes["scatter"], pairs, valid=[])
+def enhance_plm(
+    parts: Parts, dataset: Dataset, machine: Machine = CPU, journal: Journal | None = None
+) -> Parts:
+    """The same parts, with a copy of the PLM that has memorised the dataset's facts."""
+    settings, parts = parts.settings, replace(parts, plm=deepcopy(parts.plm))
+    pairs = data.enhance_pairs(dataset.clozes, settings.mask)
+    for name, tuning in rounds(settings).items():
+        recipe = settings.recipes[name]
+        method = tuning(replace(parts, lengths=recipe.lengths), dataset)
+        optimise(name, method, recipe, pairs, (), machine, journal)
     seed_everything(settings.seed, "control")
     plm = Bart(parts.plm.config) if settings.control == "random-model" else parts.plm.cpu()
     if settings.control == "random-embedding":
         nn.init.normal_(plm.tokens.weight, std=plm.config.init_std)
-    run.finish("enhance", method, partial(save_bart, plm, run.path / "plm"))
+    return replace(parts, plm=plm.eval())
+
+
+def train_method(
+    name: str,
+    parts: Parts,
+    dataset: Dataset,
+    machine: Machine = CPU,
+    journal: Journal | None = None,
+) -> Method:
+    """A method, such as "icap" or "prefix-single", trained on its own copy of the PLM."""
+    row, recipe = Row.parse(name), parts.settings.recipe(name)
+    view = KINDS[row.kind].pairs or data.step_pairs
+    seed_everything(parts.settings.seed, name)
+    parts = replace(parts, plm=deepcopy(parts.plm), lengths=recipe.lengths)
+    method = METHODS[row.family](parts)
+    train, valid = view(dataset.splits["train"]), view(dataset.splits["valid"])
+    optimise(name, method, recipe, train, valid, machine, journal)
+    return method
+
+
+def train_reader(
+    row: str,
+    parts: Parts,
+    dataset: Dataset,
+    chains: Mapping[str, Sequence[Iterable[str]]],
+    machine: Machine = CPU,
+    journal: Journal | None = None,
+) -> Method:
+    """A copy of the BART in `parts`, trained to answer from the train and valid splits' chains."""
+    name, parts = Row.parse(row).reader, replace(parts, plm=deepcopy(parts.plm))
+    reader, recipe = FineTuning(parts), parts.settings.recipes[recipe_of(name)]
+    train, valid = (data.reader_pairs(dataset.splits[s], chains[s]) for s in ("train", "valid"))
+    optimise(name, reader, recipe, train, valid, machine, journal)
+    return reader
+
+
+# The command. Each stage skips what the run folder already holds, so the same command resumes.
+
+
+def enhance(run: Run, dataset: Dataset) -> None:
+    if "enhance" not in run.trained:
+        parts = enhance_plm(run.start_of("enhance"), dataset, run.machine, Journal(run))
+        run.finish("enhance", FineTuning(parts), partial(save_bart, parts.plm, run.path / "plm"))
+    if not run.known():
+        evaluate.probe_knowledge(run, dataset)
 
 
 def prompt(run: Run, dataset: Dataset, name: str) -> None:
-    if name in run.trained:
-        return
-    seed_everything(run.settings.seed, name)
-    method = method_class(name)(run.parts(name, run.bart()))
-    view = data.single_pass_pairs if name.endswith("-single") else data.step_pairs
-    train, valid = view(dataset.splits["train"]), view(dataset.splits["valid"])
-    fit(run, name, method, run.settings.recipes[name], train, valid)
-    run.finish(name, method)
+    if name not in run.trained:
+        run.finish(name, train_method(name, run.start_of(name), dataset, run.machine, Journal(run)))
 
 
 def recall(run: Run, dataset: Dataset, row: str) -> None:
-    """Only the questions go in. The reader needs chains for the train and valid splits too."""
-    splits = ["test"] if dataset.read_by_rule else ["test", "valid", "train"]
+    """Only the questions go in. A reader needs chains for the train and valid splits too."""
+    splits, own = ["test"] if dataset.read_by_rule else ["test", "valid", "train"], Row.parse(row)
     missing = [split for split in splits if not run.predictions_path(row, split).exists()]
     if not missing:
         return
-    began, recaller = time.monotonic(), evaluate.recaller(run, row, run.load(method_of(row)))
+    method, scope = run.load(own.training), run.scope()
+    run.tell(f"{row}: recalling")
     for split in missing:
         questions = [example.question for example in dataset.splits[split]]
-        chains = run.machine.map(recaller, questions, f"recall {row}, {split}")
-        if _gets_stopper_row(run, row):  # the same chains cut short, so no need to recall them
-            stopped = [chain.stopped().facts for chain in chains]
-            run.save_predictions(f"{row}-stopper", split, questions, stopped)
-        run.save_predictions(row, split, questions, [chain.facts for chain in chains])
-    run.tell(f"{row}: recalled in {time.monotonic() - began:.0f} s")
-
-
-def _chains(run: Run, dataset: Dataset, row: str, split: str) -> list[list[str]]:
-    """What a row's reader reads: the oracle gold chains, PLM-QA nothing, others their recall."""
-    examples, path = dataset.splits[split], run.predictions_path(row, split)
-    if row in WITHOUT_RECALL:
-        return [list(example.facts) if row == "oracle" else [] for example in examples]
-    if not path.exists():
-        raise UserError(f"{run.path} has no chains for {row} yet. Run the recall stage first.")
-    return [record["recalled"] for record in read_predictions(path, examples)]
-
-
-def _train_reader(run: Run, dataset: Dataset, row: str) -> None:
-    name, recipes = evaluate.reader_of(row), run.settings.recipes
-    seed_everything(run.settings.seed, name)
-    reader: Method
-    if row == "oracle":  # from the original weights, which have memorised no fact
-        reader = FineTuning(run.parts(name, run.bart(run.settings.reader)))
-    elif row == "qa":  # from the enhanced PLM
-        reader = FineTuning(run.parts(name, run.bart()))
-    else:
-        reader = run.load("oracle")
-    train, valid = (
-        data.reader_pairs(dataset.splits[split], _chains(run, dataset, row, split))
-        for split in ("train", "valid")
-    )
-    fit(run, name, reader, recipes[row if row in WITHOUT_RECALL else "reader"], train, valid)
-    run.finish(name, reader)
+        chains = evaluate.recall_chains(method, questions, scope, own.kind, run.machine)
+        for other in own.variants(run.settings):
+            if cut := KINDS[other.kind].cut:
+                run.save_predictions(str(other), split, questions, map(cut, chains))
+        run.save_predictions(row, split, questions, chains)
 
 
 def read(run: Run, dataset: Dataset, row: str) -> None:
     """Train a row's reader and answer the test questions."""
-    test, path = dataset.splits["test"], run.predictions_path(row)
-    if path.exists() and "answer" in read_predictions(path, test)[0]:
+    test, name = dataset.splits["test"], Row.parse(row).reader
+    if run.has_answers(row):
         return
-    questions, chains = [example.question for example in test], _chains(run, dataset, row, "test")
-    if evaluate.reader_of(row) not in run.trained and (row == "qa" or not dataset.read_by_rule):
-        _train_reader(run, dataset, row)
-    answers = evaluate.answer(run, row, questions, chains)
-    run.save_predictions(row, "test", questions, chains, answers)
-
-
-def _gets_stopper_row(run: Run, name: str) -> bool:
-    return method_class(name).has_stopper and run.settings.stopper_weight > 0
+    questions, recalled = [e.question for e in test], run.chains(row, "test", test)
+    if name not in run.trained and not run.rule(row):
+        chains = {s: run.chains(row, s, dataset.splits[s]) for s in ("train", "valid")}
+        reader = train_reader(row, run.start_of(name), dataset, chains, run.machine, Journal(run))
+        run.finish(name, reader)
+    answers = evaluate.answer(run, row, questions, recalled)
+    run.save_predictions(row, "test", questions, recalled, answers)
 
 
 def recall_rows(run: Run, methods: list[str], reask: bool) -> list[str]:
-    rows = []
-    for name in methods:
-        rows.append(name)
-        if _gets_stopper_row(run, name):
-            rows.append(f"{name}-stopper")
-        if reask and name in METHODS:
-            rows.append(f"{name}-reask")
-    return [*rows, "unprompted"]
+    each = ([row, *row.variants(run.settings, reask)] for row in map(Row.parse, methods))
+    return [*(str(row) for rows in each for row in rows), "unprompted"]
 
 
 def run_stages(run: Run, dataset: Dataset, args: argparse.Namespace) -> None:
-    methods = [name for name in args.method if name not in WITHOUT_RECALL]
+    methods = [name for name in args.method if Row.parse(name).recalls]
     rows = recall_rows(run, methods, args.reask or (args.all_rows and bool(run.relations)))
     if "enhance" in args.stage:
         enhance(run, dataset)
-    if "prompt" in args.stage:
-        for name in methods:
-            prompt(run, dataset, name)
-    if "recall" in args.stage:
-        for row in rows:
-            recall(run, dataset, row)
+    for name in methods if "prompt" in args.stage else ():
+        prompt(run, dataset, name)
+    for row in rows if "recall" in args.stage else ():
+        recall(run, dataset, row)
     if "read" in args.stage:
         for row in ["oracle", *rows, *(["qa"] if "qa" in args.method else [])]:
             read(run, dataset, row)
@@ -308,15 +251,19 @@ def main(argv: list[str] | None = None) -> None:
         with locked(args.out, machine):
             with machine.writer_first():
                 run = prepare(args.out, settings, dataset, args.method, machine)
-            sizes = " / ".join(str(len(split)) for split in dataset.splits.values())
-            run.tell(
-                f"{run.path}: {sizes} questions, {len(dataset.clozes)} facts, {machine.device}"
-            )
             run_stages(run, dataset, args)
             if machine.is_writer:
                 result = results(run)
                 write_json(run.path / "results.json", result)
                 print(worked_example(run) + table(result))
+
+
+def fit(
+    run: Run, name: str, method: Method, recipe: Recipe, train: list[Pair], valid: list[Pair]
+) -> None:
+    """`optimise`, with a run's settings and machine, and its log and checkpoints."""
+    method.settings = run.settings
+    optimise(name, method, recipe, train, valid, run.machine, Journal(run))
 
 
 if __name__ == "__main__":

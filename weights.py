@@ -17,6 +17,7 @@ from files import atomic, read_json, write_json
 from model import Bart, Config, Encoder
 
 Model = TypeVar("Model", Bart, Encoder)
+KINDS = {"plm": ("bart",), "prompter": ("roberta", "bert")}  # what each role takes
 
 # Ours -> theirs. Each pair rewrites one piece of a parameter's name, in this order.
 BART_NAMES = [

@@ -1,0 +1,122 @@
+"""The rows of a run's table. A row is a family, such as `icap`, and a kind, such as `stopper`.
+
+A new kind of row is one function and one entry of `KINDS`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from data import Dataset, Example, Pair, single_pass_pairs, step_pairs
+from prompter import METHODS, Chain, FineTuning, Method, Parts, reask, recall, recall_at_once
+from settings import Settings
+
+WITHOUT_RECALL = ("qa", "oracle")  # rows that are only a reader
+
+
+@dataclass(frozen=True)
+class Scope:
+    """All that recall is told besides the questions."""
+
+    steps: int  # facts in a chain
+    limit: int  # tokens in a fact or an answer
+    relations: Sequence[str]
+    unprompted: Callable[[], Method]  # the enhanced PLM
+    reasking: bool = False
+
+    @staticmethod
+    def of(parts: Parts, dataset: Dataset) -> "Scope":
+        steps, limit = parts.settings.steps or dataset.steps, dataset.limit(parts.tokenizer.encode)
+        return Scope(steps, limit, dataset.relations, partial(Method, parts))
+
+
+def _stepwise(
+    method: Method, questions: list[str], scope: Scope, use_stopper: bool = False
+) -> list[Chain]:
+    def revise(facts: list[str]) -> list[str]:
+        unprompted = scope.unprompted().to(method.plm.logit_bias.device).eval()
+        return reask(facts, unprompted, scope.relations, scope.limit)
+
+    revising = revise if scope.reasking else None
+    return recall(
+        method, questions, scope.steps, scope.limit, use_stopper=use_stopper, revise=revising
+    )
+
+
+def _reasked(method: Method, questions: list[str], scope: Scope) -> list[Chain]:
+    return _stepwise(method, questions, replace(scope, reasking=True))
+
+
+def _at_once(method: Method, questions: list[str], scope: Scope) -> list[Chain]:
+    return recall_at_once(method, questions, scope.steps * scope.limit)
+
+
+@dataclass(frozen=True)
+class Kind:
+    recall: Callable[[Method, list[str], Scope], list[Chain]]
+    # Whether a method gets this row, given the settings and whether re-asking is wanted.
+    offered: Callable[[type[Method], Settings, bool], bool]
+    # If given, the row is trained on its own, on these pairs, and `--method` names it.
+    pairs: Callable[[list[Example]], list[Pair]] | None = None
+    # If given, the row's chains are its method's, cut like this. That saves recalling them again.
+    cut: Callable[[Chain], Chain] | None = None
+
+
+KINDS = {
+    "": Kind(_stepwise, lambda method, *_: True, pairs=step_pairs),
+    "single": Kind(_at_once, lambda method, *_: method.has_single_pass, pairs=single_pass_pairs),
+    "stopper": Kind(
+        partial(_stepwise, use_stopper=True),
+        lambda method, settings, _: method.has_stopper and settings.stopper_weight > 0,
+        cut=Chain.stopped,
+    ),
+    "reask": Kind(_reasked, lambda method, settings, wanted: wanted),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    family: str  # a method, "unprompted", "qa" or "oracle"
+    kind: str = ""
+
+    @staticmethod
+    def parse(name: str) -> "Row":
+        family, _, kind = name.rpartition("-")
+        return Row(family, kind) if family and kind in KINDS else Row(name)
+
+    def __str__(self) -> str:
+        return f"{self.family}-{self.kind}" if self.kind else self.family
+
+    @property
+    def recalls(self) -> bool:
+        return self.family not in WITHOUT_RECALL
+
+    @property
+    def method(self) -> type[Method]:
+        """Whatever is not a method (a reader, PLM-QA) is a fine-tuned BART."""
+        return Method if self.family == "unprompted" else METHODS.get(self.family, FineTuning)
+
+    @property
+    def training(self) -> str:
+        """The name of the training whose weights recall this row."""
+        return str(self) if KINDS[self.kind].pairs else self.family
+
+    @property
+    def reader(self) -> str:
+        """The name of the training whose weights answer."""
+        return f"reader-{self}" if self.recalls else self.family
+
+    def variants(self, settings: Settings, reasking: bool = False) -> list["Row"]:
+        """The other rows that come from an iterative method's weights."""
+        if self.kind or self.family not in METHODS:
+            return []
+        return [
+            Row(self.family, name)
+            for name, kind in KINDS.items()
+            if not kind.pairs and kind.offered(self.method, settings, reasking)
+        ]
+
+
+def recipe_of(training: str) -> str:
+    """All the readers of recalled chains share one recipe."""
+    return "reader" if training.startswith("reader-") else training
