@@ -1,9 +1,11 @@
-"""What the prompter looks at, reduced the way the paper's attention picture is."""
+"""Inside a step: what the prompter attends to, and which words its prompts lie nearest to."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from model import Attention, attention_weights
 from prompter import Chain, ICap, Method
@@ -59,11 +61,41 @@ def most_attended(words: list[Word], count: int = 4) -> list[str]:
     return list(dict.fromkeys(word.text for word in ranked))[:count]
 
 
-def describe_step(method: Method, question: str, chain: Chain, j: int) -> dict[str, Any]:
+@torch.no_grad()
+def nearest_words(method: Method, context: tuple[str, ...]) -> list[tuple[str, float]]:
+    """For each prompt vector, the encoder's first: the PLM's most similar token, and the cosine.
+
+    Prompts stand in for token embeddings, so this is the nearest thing to reading them.
+    """
+    prompts, _ = method.prompt([context])
+    sides = [side[0] for side in (prompts.encoder, prompts.decoder) if side is not None]
+    if not sides:
+        return []
+    table = method.plm.tokens.weight[: method.tokenizer.size]
+    cosines, tokens = (F.normalize(torch.cat(sides).float()) @ F.normalize(table).T).max(1)
+    return list(zip(map(method.tokenizer.word, tokens.tolist()), cosines.tolist(), strict=True))
+
+
+def closest(nearest: list[tuple[str, float]], count: int = 4) -> str:
+    """The best of `nearest_words`, in words."""
+    best: dict[str, float] = {}
+    for word, cosine in sorted(nearest, key=lambda pair: -pair[1]):
+        best.setdefault(word, cosine)
+    return ", ".join(f"{word} ({cosine:.2f})" for word, cosine in list(best.items())[:count])
+
+
+def describe_step(
+    method: Method, question: str, chain: Chain, j: int, taught: Collection[str] = ()
+) -> dict[str, Any]:
     """The chain's fact j, counted from 0, and whatever this method can tell about how it came."""
     step: dict[str, Any] = {"fact": chain.facts[j]}
+    if taught:
+        step["taught"] = chain.facts[j] in taught
     if method.has_stopper and method.settings.stopper_weight > 0 and chain.stops:
         step["stop"] = chain.stops[j]
+    context = (question, *chain.facts[: j if chain.stops else 0])  # a single pass has one context
     if isinstance(method, ICap):
-        step["attended"] = most_attended(word_attention(method, (question, *chain.facts[:j])))
+        step["attended"] = most_attended(word_attention(method, context))
+    if nearest := nearest_words(method, context):
+        step["nearest"] = nearest
     return step

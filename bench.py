@@ -27,7 +27,7 @@ import train
 from corpora import load_dataset
 from data import Dataset, Pair
 from devices import Machine
-from errors import UserError, explained
+from errors import UserError, explained, warn_if_given
 from flags import add_device_flags, number
 from model import Bart, Config, Encoder
 from prompter import FineTuning, ICap, Method, Parts, PromptTuning, recall
@@ -238,6 +238,8 @@ def main(argv: list[str] | None = None) -> None:
     add("--compile", action="store_true", help="our layers")
     add_device_flags(parser)
     args = parser.parse_args(argv)
+    if args.random:
+        warn_if_given(parser, args, "--random loads no model", "plm", "prompter")
     options = {"micro_batch": args.batch, "compile": args.compile}
     with explained(), devices.start(args.device, args.dtype, **options) as machine:
         result = measure(args, machine)

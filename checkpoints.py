@@ -1,10 +1,11 @@
 """What the training loop reports to: the log, the best epoch and, for a run folder, checkpoints."""
 
 import math
+import signal
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ class Progress:
         self.step: int = saved.get("step", 0)
         self.best_score: tuple[float, float] = saved.get("best_score", (-1.0, 0.0))
         self.best: dict[str, Tensor] = saved.get("best", {})
+        self.unlogged: list[float] = saved.get("unlogged", [])  # losses since the last log line
         if saved:
             model.load_state_dict(saved["weights"], strict=False)
             optimizer.load_state_dict(saved["optimizer"])
@@ -53,7 +55,8 @@ class Progress:
 
     def save(self, step: int) -> None:
         self.step = step
-        state = {key: getattr(self, key) for key in ("step", "best_score", "best", "weights")}
+        keys = ("step", "best_score", "best", "unlogged", "weights")
+        state = {key: getattr(self, key) for key in keys}
         state |= {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
         if self.path:
             with atomic(self.path) as partial, partial.open("wb") as file:
@@ -64,7 +67,7 @@ class Journal:
     """`entries` is the log. Given a run, it also writes the log and checkpoints into its folder."""
 
     def __init__(self, run: Run | None = None) -> None:
-        self.run = run
+        self.run, self._signal = run, 0
         self.entries: list[dict[str, Any]] = []
 
     def losses(self, name: str) -> dict[int, float]:
@@ -86,14 +89,18 @@ class Journal:
         At the end the model gets the weights of its best epoch.
         """
         run = self.run
+        if run and run.has_moved_past(name):
+            yield steps
+            return
         progress = Progress(run.checkpoint_path(name) if run else None, model, optimizer, scaler)
         if run:
-            run.write(partial(run.rewind_log, name, progress.step))
+            run.begin(name, progress.step)
         self._name, self._steps, self._machine, self._progress = name, steps, machine, progress
-        self._losses: list[Tensor] = []
+        self._losses = [torch.tensor(loss, device=machine.device) for loss in progress.unlogged]
         began = self._saved = time.monotonic()
-        with machine.progress(name, steps, progress.step) as self._bar:
+        with machine.progress(name, steps, progress.step) as self._bar, self._deferring_signals():
             yield progress.step
+            self._save_and_stop_if_asked(steps)
         model.load_state_dict(progress.best, strict=False)
         best = f", {100 * progress.best_score[0]:.1f}% of valid targets exact" * bool(progress.best)
         machine.tell(f"{name}: {steps} steps in {time.monotonic() - began:.0f} s{best}")
@@ -101,28 +108,66 @@ class Journal:
 
     def record(self, step: int, loss: Tensor, ends_epoch: bool, valid: Sequence[float]) -> None:
         """`valid` is empty, or the share of exact targets and the loss on the valid split."""
-        machine, progress = self._machine, self._progress
         self._losses.append(loss)
+        if step % LOG_EVERY == 0 or ends_epoch:
+            self._log(step, valid)
+            if self.run and time.monotonic() - self._saved >= self._machine.checkpoint_seconds:
+                self._save(step, [])
         self._bar.update()
-        if step % LOG_EVERY and not ends_epoch:
-            return
-        mean = machine.mean(torch.stack(self._losses).mean())
+        self._save_and_stop_if_asked(step)
+
+    def _log(self, step: int, valid: Sequence[float]) -> None:
+        loss = self._machine.mean(torch.stack(self._losses).mean())
         self._losses.clear()
-        save = time.monotonic() - self._saved >= machine.checkpoint_seconds
-        if not math.isfinite(mean) or ((save or step == self._steps) and not progress.finite()):
-            raise UserError(
-                f"training {self._name} gave a non-finite loss or weight by step {step}. "
-                f"Try --dtype float32, or delete {progress.path} if it exists and lower the "
-                "learning rate."
-            )
-        entry = {"training": self._name, "step": step, "loss": mean}
+        self._check(math.isfinite(loss) and (step < self._steps or self._progress.finite()), step)
+        entry = {"training": self._name, "step": step, "loss": loss}
         if valid:
-            progress.keep_if_best(*valid)
+            self._progress.keep_if_best(*valid)
             entry |= {"valid_exact": 100 * valid[0], "valid_loss": valid[1]}
         self.entries.append(entry)
-        self._bar.set_postfix(loss=f"{mean:.3f}", refresh=False)
+        self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
         if self.run:
             self.run.log(entry)
-        if save and machine.is_writer:
-            progress.save(step)
-            self._saved = time.monotonic()
+
+    def _check(self, finite: bool, step: int) -> None:
+        if not finite:
+            raise UserError(
+                f"training {self._name} gave a non-finite loss or weight by step {step}. "
+                f"Try --dtype float32, or delete {self._progress.path} if it exists and lower the "
+                "learning rate."
+            )
+
+    def _save(self, step: int, unlogged: list[float]) -> None:
+        self._check(self._progress.finite(), step)
+        self._progress.unlogged = unlogged
+        if self._machine.is_writer:
+            self._progress.save(step)
+        self._saved = time.monotonic()
+
+    @contextmanager
+    def _deferring_signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM wait for the end of the step. A second Ctrl-C does not."""
+
+        def defer(number: int, _: object) -> None:
+            if self._signal == number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._signal = number
+
+        self._signal = 0
+        can_save = self.run and threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if can_save else ()
+        heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+        handlers = {number: signal.signal(number, defer) for number in heeded}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    def _save_and_stop_if_asked(self, step: int) -> None:
+        machine = self._machine
+        if number := machine.greatest(self._signal):
+            self._save(step, [machine.mean(loss) for loss in self._losses])
+            machine.barrier()
+            machine.tell(f"\n{self._name}: saved at step {step}, from where the command will go on")
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -1,17 +1,17 @@
-"""Turn 2Wiki, R4C or LoT, as their authors publish them, into a folder for `--dataset DIR`."""
+"""Make a folder for `--dataset` from a table of triples, or 2Wiki, R4C or LoT as published."""
 
 import argparse
 import json
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from corpora import parse_example
-from errors import UserError, explained
-from files import parse_json, read_json, read_records, read_text, write_records
+from errors import UserError, explained, tell, warn_if_given
+from files import read_json, read_records, read_rows, write_records
+from triples import dataset_rows, read_triples
 
 Row = dict[str, Any]
 
@@ -26,11 +26,7 @@ def _expecting(kind: str, origin: str) -> Iterator[None]:
 
 
 def _records(path: Path) -> list[tuple[str, Row]]:
-    """Of a JSON list or of JSON Lines."""
-    text = read_text(path)
-    if not text.lstrip().startswith("["):
-        return list(read_records(path))
-    return [(f"{path}, record {i}", record) for i, record in enumerate(parse_json(text, path), 1)]
+    return read_rows(path, parse_int=int)
 
 
 def _checked(origin: str, row: Row) -> Row:
@@ -40,18 +36,28 @@ def _checked(origin: str, row: Row) -> Row:
 
 
 def wiki_rows(path: Path) -> list[Row]:
-    rows = []
-    for origin, record in _records(path):
+    rows, records = [], _records(path)
+    for origin, record in records:
         with _expecting("2Wiki", origin):
-            question = record["question"]
-            if not record.get("evidences"):
-                raise UserError(
-                    f"{origin} has no evidence. 2Wiki's official test file has none, so the paper "
-                    "splits the dev file in two: pass that file as --dev."
-                )
-            row = {"question": question, "facts": record["evidences"], "answer": record["answer"]}
+            question, facts = record["question"], record.get("evidences")
+            if facts and isinstance(facts, str):  # as the Hugging Face hub exports it
+                facts = json.loads(facts, parse_float=str)
+            if not facts:
+                continue
+            row = {"question": question, "facts": facts, "answer": record["answer"]}
         rows.append(_checked(origin, row))
+    if records and not rows:
+        raise UserError(
+            f"{path} has no evidence. 2Wiki's official test file has none, so the paper "
+            "splits the dev file in two: pass that file as --dev."
+        )
+    _tell_dropped(path, len(rows), len(records), "have no evidence")
     return rows
+
+
+def _tell_dropped(path: Path, kept: int, total: int, cause: str) -> None:
+    if kept < total:
+        tell(f"{path}: dropped {total - kept} of {total} rows that {cause}")
 
 
 def r4c_rows(path: Path, hotpot: dict[str, Row]) -> list[Row]:
@@ -64,8 +70,9 @@ def r4c_rows(path: Path, hotpot: dict[str, Row]) -> list[Row]:
         if key not in hotpot:
             raise UserError(f"{origin} is in none of the --hotpot files")
         with _expecting("R4C", origin):
-            facts = [" ".join(triple).strip() for _, _, triple in versions[0]]
-        rows.append(_checked(origin, hotpot[key] | {"facts": facts}))
+            facts = [" ".join(triple).strip() for _, _, triple in (versions or [[]])[0]]
+        rows += [_checked(origin, hotpot[key] | {"facts": facts})] if facts else []
+    _tell_dropped(path, len(rows), len(derivations), "have no derivation")
     return rows
 
 
@@ -74,7 +81,8 @@ def hotpot_questions(paths: list[Path]) -> dict[str, Row]:
     for path in paths:
         for origin, record in _records(path):
             with _expecting("HotpotQA", origin):
-                questions[record["_id"]] = {key: record[key] for key in ("question", "answer")}
+                own = record["_id" if "_id" in record else "id"]
+                questions[own] = {key: record[key] for key in ("question", "answer")}
     return questions
 
 
@@ -104,12 +112,11 @@ def lot_rows(path: Path) -> list[Row]:
             row = {
                 "question": record["phrase"],
                 "facts": [rule["subject"], f"A {fact['subject']} {verb} {fact['object']}."],
-                "answer": ("no", "yes")[record["answer"]],
+                "answer": ("no", "yes")[int(record["answer"])],
                 "lot_hypernym": rule["object"],
             }
         rows.append(_checked(origin, row))
-    dropped = f"dropped {len(records) - len(rows)} of {len(records)} rows"
-    print(f"{path}: {dropped} that lack the rule or the property", file=sys.stderr)
+    _tell_dropped(path, len(rows), len(records), "lack the rule or the property")
     return rows
 
 
@@ -126,7 +133,9 @@ def merge_hypernyms(rows: list[Row]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("format", choices=["2wiki", "r4c", "lot"])
+    add("format", type=str.lower, choices=["triples", "2wiki", "r4c", "lot"])
+    add("table", type=Path, nargs="?", metavar="FILE", help="for triples: a CSV or TSV file")
+    add("--hops", type=int, choices=range(1, 7), default=3, help="of triples: at most (default: 3)")
     add("--out", type=Path, required=True, help="the folder to write")
     for split in ("train", "valid", "test"):
         add(f"--{split}", type=Path, metavar="FILE", help=f"becomes {split}.jsonl")
@@ -138,6 +147,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def convert(args: argparse.Namespace) -> dict[str, list[Row]]:
+    if args.format == "triples":
+        return dataset_rows(read_triples(args.table), args.hops, args.seed)
     hotpot = hotpot_questions(args.hotpot or [])
     read = {"2wiki": wiki_rows, "r4c": lambda path: r4c_rows(path, hotpot), "lot": lot_rows}
     paths = {name: getattr(args, name) for name in ("train", "valid", "test", "dev")}
@@ -159,8 +170,11 @@ def convert(args: argparse.Namespace) -> dict[str, list[Row]]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = _parser()
-    args = parser.parse_args(argv)
-    if not (args.train or args.valid or args.test or args.dev):
+    args = parser.parse_intermixed_args(argv)
+    has_splits = bool(args.train or args.valid or args.test or args.dev)
+    if args.format == "triples" and (has_splits or not args.table):
+        parser.error("triples takes one FILE, and makes the splits itself")
+    if args.format != "triples" and (args.table or not has_splits):
         parser.error("give at least one of --train, --valid, --test and --dev")
     if args.dev and (args.valid or args.test):
         parser.error("--dev takes the place of --valid and --test")
@@ -168,16 +182,23 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("r4c, and only r4c, needs --hotpot for its questions and answers")
     if not 0 < args.train_share <= 1:
         parser.error("--train-share must be above 0 and at most 1")
+    if not args.table:
+        warn_if_given(parser, args, "it is for triples", "hops")
+    if not args.train:
+        warn_if_given(parser, args, "there is no --train", "train-share")
+    if not (args.table or args.dev or args.train_share < 1):
+        warn_if_given(parser, args, "nothing is drawn at random", "seed")
     with explained():
         outputs = {args.out / f"{name}.jsonl": rows for name, rows in convert(args).items()}
         for path, rows in outputs.items():
-            if path.exists():
+            # A file that already holds just this is from an attempt that was cut short.
+            if path.exists() and [r for _, r in read_records(path)] != json.loads(json.dumps(rows)):
                 raise UserError(f"{path} exists. Delete it, or choose another --out.")
             if not rows:
                 raise UserError(f"no rows are left for {path}")
         for path, rows in outputs.items():
             write_records(path, rows)
-            print(f"{path}: {len(rows)} questions")
+        print("\n".join(f"{path}: {len(rows)} questions" for path, rows in outputs.items()))
 
 
 if __name__ == "__main__":

@@ -22,10 +22,13 @@ from data import (
     take,
 )
 from download import fetch_lines
-from errors import UserError
-from files import read_records
+from errors import UserError, warn
+from files import read_rows
 from world import build_world
 
+_MOST_CHARACTERS = 50_000  # in one text. No model here reads as many, and tokenising takes time.
+MOST_STEPS = 512  # likewise, facts in a chain
+_FILE_NAMES = {"train": "train(ing)?", "valid": "valid|validation|val|dev", "test": "test"}
 WIKI_RELATIONS = (
     "director, producer, composer, performer, editor, presenter, creator, publisher, "
     "manufacturer, father, mother, spouse, child, sibling, country, country of citizenship, "
@@ -113,6 +116,8 @@ def tidy(text: str) -> str:
 def clean_text(value: object, what: str, origin: str) -> str:
     if not isinstance(value, str):
         raise UserError(f"{origin}: {what} must be text or a number")
+    if len(value) > _MOST_CHARACTERS:
+        raise UserError(f"{origin}: {what} is too long: over {_MOST_CHARACTERS:,} characters")
     if re.search(r"[\ud800-\udfff]", value):
         raise UserError(f"{origin}: {what} has half of a \\u surrogate pair, which is not text")
     if not value.strip():
@@ -128,6 +133,8 @@ def parse_example(origin: str, record: dict[str, Any]) -> Example:
         raise UserError(f'{origin}: "facts" must be a list of triples or sentences')
     if not record["facts"]:
         raise UserError(f'{origin}: the chain in "facts" is empty')
+    if len(record["facts"]) > MOST_STEPS:
+        raise UserError(f"{origin}: the chain is too long: over {MOST_STEPS} facts")
     text = partial(clean_text, origin=origin)
     facts, triples = [], []
     for i, fact in enumerate(record["facts"], 1):
@@ -144,11 +151,18 @@ def parse_example(origin: str, record: dict[str, Any]) -> Example:
     hypernym = text(record["lot_hypernym"], "lot_hypernym") if "lot_hypernym" in record else ""
     if hypernym and len(facts) != 2:
         raise UserError(f"{origin}: a row with lot_hypernym needs exactly two facts")
-    question, answer = (
-        text(record["question"], "the question"),
-        text(record["answer"], "the answer"),
-    )
-    return Example(question, tuple(facts), answer, tuple(triples), hypernym, origin)
+    question, given = text(record["question"], "the question"), record["answer"]
+    listed = given or [""] if isinstance(given, list) else [given]
+    answer, *aliases = dict.fromkeys(text(answer, "the answer") for answer in listed)
+    return Example(question, tuple(facts), answer, tuple(triples), hypernym, origin, tuple(aliases))
+
+
+def _looks_flat(example: Example) -> bool:
+    """Three "sentences" of which the middle one reads like a relation."""
+    if len(example.facts) != 3 or example.triples:
+        return False
+    middle = example.facts[1]
+    return middle[-1].isalnum() and len(middle.split()) <= (4 if middle.islower() else 1)
 
 
 def read_examples(path: Path) -> list[Example]:
@@ -156,27 +170,59 @@ def read_examples(path: Path) -> list[Example]:
         raise UserError(
             f"{path} is missing. A dataset has train.jsonl, valid.jsonl and test.jsonl."
         )
-    # Numbers stay as they are written: 3.10 is not 3.1.
-    examples = [parse_example(*row) for row in read_records(path, parse_int=str, parse_float=str)]
+    examples = [parse_example(*row) for row in read_rows(path)]
     if not examples:
         raise UserError(f"{path}, line 1: the split is empty. It needs at least one question.")
+    _warn_of(
+        list(filter(_looks_flat, examples)),
+        'are read as three sentences. If "facts" is one triple, it needs inner brackets: [[…]]',
+    )
     return examples
 
 
+def _warn_of(examples: list[Example], trouble: str) -> None:
+    if examples:
+        warn(f"{len(examples)} rows (the first: {examples[0].origin}) {trouble}")
+
+
+def _split_path(folder: Path, split: str) -> Path:
+    """SPLIT.jsonl, or failing that the one file with another usual name for it."""
+    usual, pattern = folder / f"{split}.jsonl", rf"({_FILE_NAMES[split]})\.jsonl?"
+    found = sorted(p for p in folder.iterdir() if re.fullmatch(pattern, p.name.lower()))
+    if usual.exists() or not found:
+        return usual
+    if len(found) > 1:
+        raise UserError(f"{found[0]} and {found[1]} could both be the {split} split. Keep one.")
+    return found[0]
+
+
+def built_in(name: str) -> str | None:
+    """The dataset that this name means, in any letter case, unless it means a folder."""
+    known = ("world", *CORPORA)
+    if name in known or (name.lower() in known and not any(Path(name).glob("*.[jJ]*"))):
+        return name if name in known else name.lower()
+    return None
+
+
 def load_split(name: str, split: str, data_dir: Path, seed: int) -> list[Example]:
+    name = built_in(name) or name
     if name == "world":
         return build_world(seed)[split]
     if name in CORPORA:
         return CORPORA[name].read(data_dir, split)
     if not Path(name).is_dir():
         raise UserError(f"the dataset {name} is not world, {', '.join(CORPORA)} or a folder")
-    return read_examples(Path(name, f"{split}.jsonl"))
+    return read_examples(_split_path(Path(name), split))
 
 
 def load_dataset(
-    name: str, data_dir: Path, seed: int = 0, sizes: Sequence[int] = (0, 0, 0)
+    name: str, data_dir: Path = Path("data"), seed: int = 0, sizes: Sequence[int] = (0, 0, 0)
 ) -> Dataset:
+    name = built_in(name) or name
     splits = take({split: load_split(name, split, data_dir, seed) for split in SPLITS}, sizes, seed)
+    asked = {example.question.lower() for example in splits["train"]}
+    seen = [example for example in splits["test"] if example.question.lower() in asked]
+    _warn_of(seen, "are test questions that also stand in training, which flatters the scores")
     if name in CORPORA:
         return Dataset(splits, CORPORA[name].clozes(data_dir, splits), CORPORA[name].steps)
     dataset = Dataset(splits, clozes_of(splits), max(len(e.facts) for e in splits["train"]))

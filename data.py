@@ -8,6 +8,7 @@ import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 SPLITS = ("train", "valid", "test")
@@ -60,7 +61,7 @@ def span_clozes(sentence: str) -> list[Cloze]:
     cuts = sorted({len(words) * i // 3 for i in range(4)})
     return [
         Cloze(sentence[: words[first].start()].rstrip(), sentence[words[stop - 1].end() :])
-        for first, stop in zip(cuts, cuts[1:], strict=False)
+        for first, stop in pairwise(cuts)
     ]
 
 
@@ -72,6 +73,11 @@ class Example:
     triples: tuple[Triple, ...] = ()  # those facts that are triples
     hypernym: str = ""  # LoT only: the gold one among those that the first fact lists
     origin: str = field(default="", compare=False)  # "FILE, line N", for messages
+    aliases: tuple[str, ...] = ()  # other answers that score; none is trained on
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        return self.answer, *self.aliases
 
 
 Splits = dict[str, list[Example]]
@@ -96,6 +102,11 @@ class Dataset:
     @property
     def relations(self) -> list[str]:
         return sorted({triple.relation for example in self.examples for triple in example.triples})
+
+    @property
+    def names(self) -> list[str]:
+        triples = (triple for example in self.examples for triple in example.triples)
+        return sorted({name for triple in triples for name in (triple.subject, triple.object)})
 
     @property
     def texts(self) -> set[str]:
@@ -161,6 +172,22 @@ def step_pairs(examples: list[Example]) -> list[Pair]:
 def single_pass_pairs(examples: list[Example]) -> list[Pair]:
     """q -> c_1; ... ; c_n"""
     return [Pair((example.question,), JOINER.join(example.facts)) for example in examples]
+
+
+def split_chains(texts: list[str], taught: Iterable[str]) -> list[list[str]]:
+    """Undo that join, except between two words that a taught fact joins the same way."""
+
+    def seams(parts: list[str]) -> list[tuple[str, str]]:
+        return [(a.split(" ")[-1], b.split(" ")[0]) for a, b in pairwise(parts)]
+
+    inside = {seam for fact in taught if JOINER in fact for seam in seams(fact.split(JOINER))}
+    chains = []
+    for parts in (text.split(JOINER) for text in texts):
+        chain = parts[:1]
+        for seam, part in zip(seams(parts), parts[1:], strict=True):
+            chain.append(chain.pop() + JOINER + part if seam in inside else part)
+        chains.append(chain)
+    return chains
 
 
 def reader_pairs(examples: list[Example], chains: Sequence[Iterable[str]]) -> list[Pair]:

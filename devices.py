@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from data import chunks
-from errors import UserError
+from errors import UserError, tell
 from model import Layer
 
 Item = TypeVar("Item")
@@ -36,6 +36,15 @@ def compile_layers(method: nn.Module) -> None:
     for layer in method.modules():
         if isinstance(layer, Layer):
             layer.compile(dynamic=True)
+
+
+class _PlainLines(tqdm):
+    """For a log file: whole lines, ever further apart, down to one a minute."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:
+            tell(str(self))
+            self.mininterval: float = min(3 * self.mininterval, 60)
 
 
 @dataclass(frozen=True)
@@ -63,11 +72,16 @@ class Machine:
 
     def tell(self, message: str) -> None:
         if self.is_writer:
-            print(message, file=sys.stderr)
+            tell(message)
 
     def progress(self, label: str, total: int, done: int = 0) -> tqdm:
-        quiet = not (label and self.is_writer)
-        return tqdm(desc=label, total=total, initial=done, leave=False, disable=quiet)
+        options: dict[str, Any] = {"desc": label, "total": total, "initial": done, "leave": False}
+        if not (label and self.is_writer):  # otherwise TQDM_DISABLE decides
+            options["disable"] = True
+        if sys.stderr.isatty():
+            return tqdm(**options)
+        line = "{desc}: step {n} of {total}{postfix}, {remaining} left"
+        return _PlainLines(**options, bar_format=line, delay=2, mininterval=2, miniters=1)
 
     def place(self, model: nn.Module) -> nn.Module:
         """Ready to be trained here: on the device, perhaps compiled, perhaps inside DDP."""
@@ -102,6 +116,13 @@ class Machine:
         if self.processes > 1:
             dist.all_reduce(value)
         return value.item() / self.processes
+
+    def greatest(self, number: int) -> int:
+        """Over the processes. Only the hosts talk."""
+        if self.processes == 1:
+            return number
+        dist.all_reduce(value := torch.tensor(number), dist.ReduceOp.MAX)
+        return int(value)
 
     def map(
         self, work: Callable[[list[Item]], list[Result]], items: Sequence[Item], label: str = ""
@@ -168,7 +189,7 @@ def start(device_name: str | None, dtype: str | None, **options: Any) -> Iterato
         _reuse_freed_memory()
         _keep_few_kernels()
     if processes > 1:
-        dist.init_process_group("nccl" if machine.device.type == "cuda" else "gloo")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if machine.device.type == "cuda" else "gloo")
     yield machine
     if processes > 1:
         dist.destroy_process_group()

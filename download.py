@@ -1,12 +1,11 @@
 """The authors' data files, fetched on first use and checked against their SHA-256 sums."""
 
 import hashlib
-import sys
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
 
-from errors import UserError
+from errors import UserError, tell
 from files import atomic, read_text
 
 COMMIT = "26f0fbfc5eebe99524d8d773a17533eb1ee57b8d"
@@ -55,7 +54,7 @@ def fetch_lines(data_dir: Path, name: str) -> list[str]:
 
 def _download(name: str, path: Path) -> None:
     url = f"{URL}/{name}"
-    print(f"downloading {url}", file=sys.stderr)
+    tell(f"downloading {url}")
     try:
         with urllib.request.urlopen(url, timeout=60) as response:
             content = response.read()

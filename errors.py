@@ -1,13 +1,34 @@
 """Failures that a user can mend: one message with the cause and the remedy, no traceback."""
 
+import argparse
 import io
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 class UserError(Exception):
     pass
+
+
+def tell(message: str) -> None:
+    """On stderr, from the first process only. Work goes on if nobody reads it."""
+    if os.environ.get("RANK", "0") == "0":
+        with suppress(BrokenPipeError):
+            print(message, file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    tell(f"warning: {message}")
+
+
+def warn_if_given(
+    parser: argparse.ArgumentParser, args: argparse.Namespace, why: str, *flags: str
+) -> None:
+    for flag in flags:
+        if getattr(args, name := flag.replace("-", "_")) != parser.get_default(name):
+            warn(f"--{flag} has no effect: {why}")
 
 
 @contextmanager
@@ -17,8 +38,12 @@ def explained(interrupted: str = "Interrupted.") -> Iterator[None]:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`. Commands print last, so no work is lost.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except KeyboardInterrupt:
-        print(f"\n{interrupted}", file=sys.stderr)
+        tell(f"\n{interrupted}")
         sys.exit(130)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")

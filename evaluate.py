@@ -4,8 +4,7 @@
 """
 
 import argparse
-import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,15 +12,16 @@ from pathlib import Path
 import devices
 import metrics
 from attention import describe_step
+from compare import compared, scored
 from corpora import clean_text
 from data import Context, Dataset, Example, Pair, enhance_pairs
 from devices import CPU, Machine
-from errors import UserError, explained
-from files import write_json, write_text
+from errors import UserError, explained, warn
+from files import read_lines, write_json, write_text
 from flags import parse_evaluate_flags
 from prompter import Chain, Method
-from report import report
-from results import Reply, combine, on_dataset, results, showcase, table
+from report import report, sweep
+from results import Reply, on_dataset, showcase
 from rows import KINDS, Row, Scope
 from runs import Run
 
@@ -91,32 +91,46 @@ class Reasoner:
     scope: Scope
     read: Callable[[list[str], Chains], list[str]] | None  # None before the read stage
     machine: Machine
+    taught: Collection[str]
 
     def ask(self, question: str) -> Reply:
-        question, method = clean_text(question, "the question", "--ask"), self.method
-        if not method.fits((question,)):
-            raise UserError("the question is too long for this run's models. Shorten it.")
-        (chain,) = recall_chains(method, [question], self.scope, self.kind, self.machine)
-        steps = [describe_step(method, question, chain, j) for j in range(len(chain.facts))]
-        answer = self.read([question], [chain])[0] if self.read else None
-        return Reply(question, chain.facts, answer, steps, method.tokenizer.unknown_words(question))
+        return self.ask_all({"--ask": question})[0]
+
+    def ask_all(self, by_origin: dict[str, str]) -> list[Reply]:
+        """The keys say where each question stands, for error messages."""
+        method, questions, replies = self.method, [], []
+        for origin, question in by_origin.items():
+            questions.append(clean_text(question, "the question", origin))
+            if not method.fits((questions[-1],)):
+                raise UserError(f"{origin}: the question is too long for this run's models")
+        chains = recall_chains(method, questions, self.scope, self.kind, self.machine)
+        answers = self.read(questions, chains) if self.read else [None] * len(questions)
+        for question, chain, answer in zip(questions, chains, answers, strict=True):
+            describe = partial(describe_step, method, question, chain, taught=self.taught)
+            steps = [describe(j) for j in range(len(chain.facts))]
+            unknown = method.tokenizer.unknown_words(question)
+            replies.append(Reply(question, chain.facts, answer, steps, unknown))
+        return replies
 
 
 def load(path: str | Path, row: str | None = None, device: str | None = None) -> Reasoner:
     """A run folder's row: by default iCAP with its stopper, on the best device there is."""
-    return _reasoner(Run.open(path, Machine.on(device)), row, reasking=False)
+    run = Run.open(path, Machine.on(device))
+    run.warn_if_source_changed()
+    return _reasoner(run, row, reasking=False)
 
 
 def _reasoner(run: Run, name: str | None, reasking: bool) -> Reasoner:
-    row = reads = Row.parse(showcase(run, name))
+    row = Row.parse(showcase(run, name))
     if reasking:
         check_reask(run.relations)
         if row.training != row.family:
             raise UserError("--reask works between the steps of a chain; name an iterative row")
-        if Row(str(row), "reask").reader in run.trained:
-            reads = Row(str(row), "reask")
-    read = _reader(run, str(reads)) if reads.reader in run.trained or run.rule(str(row)) else None
-    return Reasoner(run.load(row.training), row.kind, run.scope(reasking), read, run.machine)
+        if not row.kind and Row(row.family, "reask").reader in run.trained:
+            row = Row(row.family, "reask")
+    read = _reader(run, str(row)) if row.reader in run.trained or run.rule(str(row)) else None
+    method, scope = run.load(row.training), run.scope(reasking)
+    return Reasoner(method, row.kind, scope, read, run.machine, run.taught())
 
 
 def _reader(run: Run, row: str) -> Callable[[list[str], Chains], list[str]]:
@@ -125,16 +139,28 @@ def _reader(run: Run, row: str) -> Callable[[list[str], Chains], list[str]]:
     return partial(read_answers, run.load(reader_of(row)), scope=run.scope(), machine=run.machine)
 
 
+def _replies(run: Run, args: argparse.Namespace) -> str:
+    questions = read_lines(args.ask_file) if args.ask_file else {"--ask": args.ask}
+    replies = _reasoner(run, args.row, args.reask).ask_all(questions)
+    if not args.json:
+        return "\n\n".join(map(str, replies))
+    if unknown := dict.fromkeys(word for reply in replies for word in reply.unknown):
+        warn(f"outside this run's vocabulary, read as <unk>: {', '.join(unknown)}")
+    return "\n".join(reply.as_json() for reply in replies)
+
+
 def _on_runs(args: argparse.Namespace) -> str:
     with devices.start(args.device, args.dtype) as machine:
-        run, *others = runs = [Run.open(path, machine) for path in args.runs]
-        if args.ask is not None:
-            return ask(run, args.ask, args.row, args.reask)
+        runs = [Run.open(path, machine) for path in args.runs]
+        for run in [] if args.compare else runs:  # which lists the edits itself
+            run.warn_if_source_changed()
+        if args.ask is not None or args.ask_file:
+            return _replies(runs[0], args)
         if args.report:
-            write_text(args.report, report(run, args.row))
+            page = sweep(runs, args.row) if args.compare else report(runs[0], args.row)
+            write_text(args.report, page)
             return f"Wrote {args.report}"
-        result = combine(runs) if others else results(run)
-        return json.dumps(result) if args.json else table(result)
+        return compared(runs, args.json) if args.compare else scored(runs, args.against, args.json)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -149,6 +175,11 @@ def main(argv: list[str] | None = None) -> None:
 def probe_knowledge(run: Run, dataset: Dataset) -> None:
     if known := knowledge(dataset, run.scope(), run.machine):
         run.write(partial(write_json, run.path / "knowledge.json", known))
+        if (share := metrics.percent([*known.values()])) < 50 and not run.settings.control:
+            warn(
+                f"the PLM knows only {share:.1f}% of the facts, so there is little to recall. "
+                "Enhance it for longer or, if it is another run's, use that run's data and --seed."
+            )
 
 
 def recaller(

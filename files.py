@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,26 @@ from safetensors import SafetensorError
 from errors import UserError
 
 
-def read_text(path: Path) -> str:
+@contextmanager
+def _decoding(path: Path) -> Iterator[None]:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        yield
+    except UnicodeDecodeError:
+        line = path.read_text("utf-8", "replace").partition("\ufffd")[0].count("\n") + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def read_text(path: Path) -> str:
+    with _decoding(path):
+        return path.read_text(encoding="utf-8-sig")
+
+
+def read_lines(path: Path) -> dict[str, str]:
+    """Those that are not blank, by their place ("FILE, line N")."""
+    numbered = enumerate(read_text(path).split("\n"), 1)
+    if not (lines := {f"{path}, line {n}": line for n, line in numbered if line.strip()}):
+        raise UserError(f"{path} is empty")
+    return lines
 
 
 def parse_json(text: str, path: Path, line: int = 1, **options: Any) -> Any:
@@ -26,6 +41,9 @@ def parse_json(text: str, path: Path, line: int = 1, **options: Any) -> Any:
     except json.JSONDecodeError as error:
         where = f"{path}, line {line + error.lineno - 1}"
         raise UserError(f"{where}: bad JSON at column {error.colno}: {error.msg}") from None
+    except (RecursionError, ValueError):
+        cause = "it is nested too deep, or a number is too long"
+        raise UserError(f"{path}, line {line}: bad JSON: {cause}") from None
 
 
 def read_json(path: Path) -> Any:
@@ -34,18 +52,48 @@ def read_json(path: Path) -> Any:
 
 def read_records(path: Path, **options: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object of a JSON Lines file, after its place ("FILE, line N")."""
-    # Not splitlines(), which also splits at characters that a JSON string may hold.
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            record = parse_json(line.strip(), path, number, **options)
-            if not isinstance(record, dict):
-                raise UserError(f"{path}, line {number}: each line must be one JSON object")
-            yield f"{path}, line {number}", record
+    with _decoding(path), path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                record = parse_json(line.strip(), path, number, **options)
+                if not isinstance(record, dict):
+                    raise UserError(f"{path}, line {number}: each line must be one JSON object")
+                yield f"{path}, line {number}", record
+
+
+def read_rows(path: Path, **options: Any) -> list[tuple[str, dict[str, Any]]]:
+    """A user's JSON Lines or JSON array. Keys are lower-cased; numbers stay as they are written."""
+    options = {"parse_int": str, "parse_float": str} | options
+    text = read_text(path)
+    if text.lstrip().startswith("["):
+        records = enumerate(parse_json(text, path, **options), 1)
+        rows = [(f"{path}, record {number}", record) for number, record in records]
+    else:
+        rows = list(read_records(path, **options))
+    return [(origin, _lower_keys(origin, record)) for origin, record in rows]
+
+
+def _lower_keys(origin: str, record: object) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise UserError(f"{origin}: each row must be one JSON object")
+    lowered: dict[str, Any] = {}
+    for key, value in record.items():
+        if lowered.setdefault(key.strip().lower(), value) != value:
+            raise UserError(f'{origin}: the key "{key}" comes twice, in different letter case')
+    return lowered
+
+
+def stems(folder: Path, suffix: str = "") -> list[str]:
+    """Of the files that icap could have named: not `._icap.pt` or `icap (1).pt`."""
+    names = (path.name.removesuffix(suffix) for path in folder.glob(f"*{suffix}"))
+    return sorted(name for name in names if re.fullmatch(r"[\w-]+", name))
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a path to write to. It replaces `path` only once it is whole and on the disk."""
+    if path.exists() and not path.is_file():
+        raise UserError(f"cannot write {path}: it is a folder or a device. Name a file.")
     partial = path.with_name(path.name + ".partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +110,8 @@ def atomic(path: Path) -> Iterator[Path]:
             "some space and run the command again. Earlier files are intact."
         ) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,4 +1,4 @@
-"""Enhancement with noise, so that what the PLM memorises can be reached by a prompt.
+"""Noise in training, so that a prompt can reach what the PLM memorises, and a reader copies.
 
 A PLM that has met each fact only as one bare cloze knows it only in that form. Under a prompt it
 gets something else: odd vectors, then a question, then other facts. The noise never shows a
@@ -7,15 +7,18 @@ question or a chain, only loose words, and facts and names drawn at random.
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from itertools import cycle, islice
 
 import torch
 from torch import Tensor
 
-from data import Cloze, Context, Dataset, Triple
+from data import Cloze, Context, Dataset, Pair, Triple, parse_triple
 from fast_ops import send
 from model import Prompts
 from prompter import FineTuning, Parts
-from settings import Settings
+from settings import Recipe, Settings
 
 
 def filler(words: list[int], most: int) -> list[int]:
@@ -45,10 +48,7 @@ class FillerTuning(NoisyTuning):
         super().__init__(parts)
         encode, train = self.tokenizer.encode, dataset.splits["train"]
         asked = {token for example in train for token in encode(example.question)}
-        names = {
-            name for e in dataset.examples for t in e.triples for name in (t.subject, t.object)
-        }
-        named = {token for name in names for token in encode(name)}
+        named = {token for name in dataset.names for token in encode(name)}
         self.question_words = [*sorted(asked - named), self.tokenizer.eos]
         self.facts = [encode(fact) for fact in dataset.clozes]
         self.all_words = sorted(asked.union(*self.facts))
@@ -130,3 +130,31 @@ def rounds(settings: Settings) -> dict[str, Callable[[Parts, Dataset], FineTunin
     first = FillerTuning if settings.filler else lambda parts, dataset: FineTuning(parts)
     methods = {"enhance": first, "scatter": ScatterTuning}
     return {name: methods[name] for name in settings.rounds}
+
+
+def with_names_swapped(
+    pairs: list[Pair], dataset: Dataset, recipe: Recipe, settings: Settings
+) -> tuple[list[Pair], Recipe]:
+    """A reader's whole training as one epoch, in which no row has the same names twice.
+
+    A reader from scratch learns its answers by heart, and cannot say a name that was never one.
+    If each chain's objects are other names every time, all that is left to learn is copying.
+    """
+    rng, names, relations = random.Random(settings.training_seed), dataset.names, dataset.relations
+    triple_of = cache(lambda fact: parse_triple(fact, relations))
+
+    def swapped(pair: Pair) -> Pair:
+        question, *facts = map(str, pair.context)
+        triples = [triple_of(fact) for fact in facts]
+        new = {t.object: rng.choice(names) for t in triples if t and t.object not in question}
+        if pair.target not in new:  # then the answer may hang on what the objects are
+            return pair
+        for i, triple in enumerate(triples):
+            if triple:
+                subject, object_ = (new.get(name, name) for name in (triple.subject, triple.object))
+                facts[i] = Triple(subject, triple.relation, object_).text
+        return Pair((question, *facts), new[pair.target])
+
+    steps = recipe.steps(len(pairs), settings.max_steps)
+    rows = [swapped(pair) for pair in islice(cycle(pairs), max(steps * recipe.batch, len(pairs)))]
+    return (rows, replace(recipe, epochs=1, min_steps=0)) if names else (pairs, recipe)

@@ -2,18 +2,25 @@
 
 import argparse
 import math
+import shlex
 from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from changes import differing
+from corpora import CORPORA, MOST_STEPS, built_in
 from data import SPLITS
-from errors import UserError
+from errors import UserError, warn, warn_if_given
 from prompter import METHODS, FineTuning
 from rows import KINDS, WITHOUT_RECALL, Row
+from runs import Run
 from settings import MICRO_BATCH, ROUNDS, Recipe, Settings, preset
+from variant import check_base
 
 STAGES = ("enhance", "prompt", "recall", "read")
+_MOST_PARAMETERS = 2_000_000_000  # in a BART from scratch
 
 
 def number(kind: type, least: float, below: float = math.inf) -> Callable[[str], Any]:
@@ -49,18 +56,27 @@ def _parser() -> argparse.ArgumentParser:
         description="Teach a frozen BART to recall a chain of facts, one step at a time.",
         allow_abbrev=False,
     )
-    count, positive, switch = number(int, 0), number(int, 1), argparse.BooleanOptionalAction
+    count, positive = number(int, 0, 2**63), number(int, 1, 2**63)
+    switch = argparse.BooleanOptionalAction
 
     add = parser.add_argument_group("what to run").add_argument
-    add("--dataset", default="world", help="world (default), 2wiki, r4c, lot, or your folder")
-    add("--data-dir", type=Path, default=Path("data"), help="the paper's data (default: data)")
-    add("--out", type=Path, help="the run folder (default: runs/DATASET, or runs/DATASET-seedN)")
-    add("--seed", type=count, default=0, help="also draws the slice and the built-in world")
-    add("--preset", choices=list(MICRO_BATCH), help="default: tiny for the world, else small")
-    add("--method", nargs="+", choices=[*method_names(), "all"], default=["icap"])
+    add("--dataset", help="world (default), 2wiki, r4c, lot, or your folder")
+    add("--data-dir", type=Path, help="the paper's data (default: data)")
+    add("--out", type=Path, help="the run folder (default: runs/DATASET, then any seed)")
+    add("--from", dest="base", type=Path, metavar="RUN", help="take its settings, PLM and oracle")
+    add("--seed", type=number(int, 0), help="also draws the slice and the world (default: 0)")
+    add("--train-seed", type=number(int, 0), help="of training alone (default: as --seed)")
+    add("--preset", type=str.lower, choices=list(MICRO_BATCH), help="default: tiny for the world")
+    add(
+        "--method",
+        nargs="+",
+        type=str.lower,
+        choices=[*method_names(), "all"],
+        help="default: icap",
+    )
     add("--single-pass", action="store_true", help="each method says the whole chain at once")
     add("--reask", action="store_true", help="add a NAME-reask row for each iterative method")
-    add("--stage", nargs="+", choices=STAGES, default=STAGES, help="run just these")
+    add("--stage", nargs="+", type=str.lower, choices=STAGES, default=STAGES, help="run just these")
 
     add = parser.add_argument_group("size").add_argument
     add("--sizes", type=count, nargs=3, metavar="N", help="train, valid, test questions; 0: all")
@@ -83,10 +99,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--filler", action=switch, help="bury each cloze in random words during enhancement")
     add("--scatter", action=switch, help="then go on with each subject moved among other names")
     add("--control", choices=["random-model", "random-embedding"], help="reset the enhanced PLM")
-    add("--steps", type=positive, help="facts to recall for each question")
+    add("--steps", type=number(int, 1, MOST_STEPS + 1), help="facts to recall for each question")
     add("--projection-std", type=number(float, 0), help="of iCAP's projection at the start")
     add("--stopper-weight", type=number(float, 0), help="of the stopper's loss; 0: no stopper row")
     add("--freeze-prompter", action=switch, help="train only the slots, projection and stopper")
+    add("--swap-names", action=switch, help="train readers on chains with their objects replaced")
     add("--random-prompter", action=switch, help="keep the prompter's shape but not its weights")
 
     add = parser.add_argument_group(
@@ -118,6 +135,8 @@ def _given(args: argparse.Namespace, kind: type, prefix: str = "") -> dict[str, 
 
 
 def _methods(args: argparse.Namespace) -> list[str]:
+    if args.single_pass and ("all" in args.method or not set(args.method) & set(METHODS)):
+        warn("--single-pass has no effect: --method names no iterative baseline")
     if "all" in args.method:
         return method_names()
     if not args.single_pass:
@@ -129,36 +148,109 @@ def _methods(args: argparse.Namespace) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def _defaults(args: argparse.Namespace) -> Settings:
+    """A preset, or the settings of the run that --from names. Also fills in the data's flags."""
+    if not args.base:
+        args.dataset = built_in(args.dataset or "world") or args.dataset
+        name = args.preset or ("tiny" if args.dataset == "world" else "small")
+        return preset(name, args.dataset)
+    if not args.out or args.out.resolve() == args.base.resolve():
+        raise UserError("--from needs an --out of its own")
+    # Once a variant has its copies, it no longer needs the run that it came from.
+    gone = not args.base.exists() and (args.out / "run.json").exists()
+    base = args.base = Run.open(args.out if gone else args.base)
+    args.dataset = args.dataset or base.data_flags.get("dataset", base.settings.dataset)
+    if not (built_in(args.dataset) or Path(args.dataset).is_dir()):
+        raise UserError(f"{base.path} was trained on {args.dataset}. Say where that is: --dataset")
+    args.dataset = built_in(args.dataset) or args.dataset
+    if args.dataset in CORPORA:
+        args.data_dir = args.data_dir or Path(base.data_flags.get("data-dir", "data"))
+    if not args.method:
+        args.method = [name for name in method_names() if name in base.trained]
+        args.method += ["icap"] * (not any(Row.parse(name).recalls for name in args.method))
+        args.reask |= any(row.kind == "reask" for row in base.rows())
+    recipes = preset(base.settings.preset, args.dataset).recipes | base.settings.recipes
+    return replace(base.settings, recipes=recipes)
+
+
+def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
+    values, recipes = _given(args, Settings), {}
+    given = {name: f"no-{name}" if value is False else name for name, value in values.items()}
+    for name in _trainings():
+        own: dict[str, Any] = {}
+        # A form of a method, such as its single pass, takes the method's flags and then its own.
+        for owner in (Row.parse(name).family, name):
+            found = _given(args, Recipe, owner.replace("-", "_") + "_")
+            if "epochs" in found:  # then that many are meant, not the preset's minimum
+                own["min_steps"], given[f"{name}-min_steps"] = 0, f"{owner}-epochs"
+            own |= found
+            given |= {f"{name}-{part}": f"{owner}-{part}" for part in found}
+        recipes[name] = replace(defaults.recipe(name), **own)
+    if args.plm and not args.reader and not args.base:
+        values["reader"], given["reader"] = args.plm, "plm"
+    if most := args.max_examples:
+        values["sizes"] = tuple(min(n or most, most) for n in values.get("sizes", defaults.sizes))
+        given["sizes"] = "max-examples"
+    values["dataset"] = Path(args.dataset).resolve().name  # it may move; its content is checked
+    given = {key.replace("_", "-"): flag.replace("_", "-") for key, flag in given.items()}
+    return replace(defaults, recipes=recipes, given=given, **values)
+
+
 def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
     """The settings, which a run folder records, and the other flags, which may change."""
     args = _parser().parse_args(argv)
-    base = preset(args.preset or ("tiny" if args.dataset == "world" else "small"), args.dataset)
-    recipes: dict[str, Recipe] = {}
-    for name in _trainings():
-        given = _given(args, Recipe, name.replace("-", "_") + "_")
-        if "epochs" in given:  # then that many are meant, not the preset's minimum
-            given.setdefault("min_steps", 0)
-        recipes[name] = replace(base.recipe(name), **given)
-    settings = replace(base, recipes=recipes, **_given(args, Settings))
-    most = args.max_examples
-    train, valid, test = (min(size or most, most) if most else size for size in settings.sizes)
-    settings = replace(
-        settings,
-        dataset=Path(args.dataset).resolve().name,  # a folder may move; its content is checked
-        reader=args.reader or settings.plm,
-        sizes=(train, valid, test),
-    )
+    defaults = _defaults(args)
+    settings = _settings(args, defaults if args.base else replace(defaults, reader=defaults.plm))
+    if args.base:
+        check_base(args.base, settings)
     if settings.width % settings.heads:
         raise UserError(f"--width {settings.width} must be a multiple of --heads {settings.heads}")
+    if 28 * settings.layers * settings.width**2 > _MOST_PARAMETERS:
+        raise UserError(f"--width and --layers give over {_MOST_PARAMETERS:,} parameters")
+    if args.data_dir and args.dataset not in CORPORA:
+        warn(f"--data-dir has no effect: it is for {', '.join(CORPORA)}")
+    args.seed, args.data_dir = settings.seed, args.data_dir or Path("data")
+    args.method = args.method or ["icap"]
     args.all_rows = "all" in args.method
     args.method = _methods(args)
     if args.reask and not set(args.method) & set(METHODS):
         raise UserError("--reask works between the steps of a chain; name an iterative method")
-    args.out = args.out or Path(
-        "runs", settings.dataset + (f"-seed{args.seed}" if args.seed else "")
-    )
+    seeds = f"-seed{settings.seed}" * bool(settings.seed)
+    seeds += f"-train-seed{settings.train_seed}" * (settings.training_seed != settings.seed)
+    args.out = args.out or Path("runs", settings.dataset + seeds)
     args.micro_batch = args.micro_batch or MICRO_BATCH[settings.preset]
     return settings, args
+
+
+def data_flags(args: argparse.Namespace) -> dict[str, str]:
+    """Where the data was found, so that --from finds it from any directory."""
+    if args.dataset in CORPORA:
+        return {"data-dir": str(args.data_dir.resolve())}
+    return {} if args.dataset == "world" else {"dataset": str(Path(args.dataset).resolve())}
+
+
+def command_of(run: Run) -> str:
+    """A command that trains this run's rows with its settings."""
+    settings, words = run.settings, ["python", "train.py", "--dataset", run.settings.dataset]
+    defaults = preset(settings.preset, settings.dataset)
+    recipes = {name: defaults.recipe(name) for name in settings.recipes}
+    defaults = replace(defaults, recipes=recipes, dataset=settings.dataset, reader=settings.plm)
+    changed = {key: new for key, (_, new) in differing(defaults, settings).items()}
+    changed |= {
+        key: getattr(settings, key) for key in changed.keys() & {"plm", "reader", "prompter"}
+    }
+    for name, recipe in settings.recipes.items():
+        if f"{name}-epochs" in changed and recipe.min_steps:  # which that flag would set to 0
+            changed[f"{name}-min-steps"] = recipe.min_steps
+    if settings.training_seed == settings.seed:
+        changed.pop("train-seed", None)
+    methods = [name for name in method_names() if name in run.trained and name != "oracle"]
+    changed = {"preset": settings.preset, "method": tuple(methods or ["icap"])} | changed
+    for key, value in changed.items():
+        words.append(f"--no-{key}" if value is False else f"--{key}")
+        if not isinstance(value, bool):
+            words += map(str, value) if isinstance(value, tuple) else [str(value)]
+    return shlex.join(words + ["--reask"] * any(row.kind == "reask" for row in run.rows()))
 
 
 def _evaluate_parser() -> argparse.ArgumentParser:
@@ -172,15 +264,18 @@ def _evaluate_parser() -> argparse.ArgumentParser:
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--ask", metavar="QUESTION", help="recall a chain and answer")
+    add("--ask-file", type=Path, metavar="FILE", help="the same for each line of a file")
     add("--report", type=Path, metavar="FILE.html", help="write one self-contained page")
+    add("--against", metavar="ROW", help="also every other row minus this one, paired")
     add("--predictions", type=Path, metavar="FILE", help="score this file; needs --dataset")
     add("--overlap", action="store_true", help="the test-train overlap; needs --dataset")
-    add = parser.add_argument_group("with --ask or --report").add_argument
+    parser.add_argument("--compare", action="store_true", help="every other run minus the first")
+    add = parser.add_argument_group("with --ask, --ask-file or --report").add_argument
     add("--row", help="the row of the table to show (default: icap-stopper, if the run has it)")
-    add("--reask", action="store_true", help="with --ask: re-ask each fact's object")
+    add("--reask", action="store_true", help="when asking: re-ask each fact's object")
     add = parser.add_argument_group("with --predictions or --overlap").add_argument
     add("--dataset", help="world, 2wiki, r4c, lot, or your folder")
-    add("--split", choices=SPLITS, default="test", help="default: test")
+    add("--split", type=str.lower, choices=SPLITS, default="test", help="default: test")
     add("--data-dir", type=Path, default=Path("data"), help="the paper's data (default: data)")
     add("--seed", type=int, default=0, help="of the built-in world")
     add_device_flags(parser)
@@ -190,13 +285,29 @@ def _evaluate_parser() -> argparse.ArgumentParser:
 def parse_evaluate_flags(argv: list[str] | None) -> argparse.Namespace:
     parser = _evaluate_parser()
     args = parser.parse_args(argv)
-    on_dataset, shows = args.predictions or args.overlap, args.ask is not None or args.report
+    on_dataset, asks = args.predictions or args.overlap, args.ask is not None or args.ask_file
     if on_dataset and (args.runs or not args.dataset):
         parser.error("--predictions and --overlap take --dataset and no run folder")
     if not on_dataset and (not args.runs or args.dataset):
         parser.error("give a run folder, or --dataset with --predictions or --overlap")
-    if shows and (len(args.runs) > 1 or args.json):
-        parser.error("--ask and --report take one run folder and no --json")
-    if (args.reask and args.ask is None) or (args.row and not shows):
-        parser.error("--reask goes with --ask, and --row with --ask or --report")
+    if args.compare and (len(args.runs) < 2 or asks or args.against):
+        parser.error("--compare takes two or more run folders, and --json or --report")
+    if (asks or (args.report and not args.compare)) and len(args.runs) > 1:
+        parser.error("--ask, --ask-file and, without --compare, --report take one run folder")
+    if args.report and args.json:
+        parser.error("--report takes no --json")
+    if (args.reask and not asks) or (args.row and not (asks or args.report)):
+        parser.error("--reask goes with --ask or --ask-file, and --row with those or --report")
+
+    idle = partial(warn_if_given, parser, args)
+    if args.runs:
+        idle("a run is scored on its own test split", "split", "seed", "data-dir")
+    elif (name := built_in(args.dataset)) != "world":
+        idle("it draws the built-in world", "seed")
+    if not args.runs and name not in CORPORA:
+        idle(f"it is for {', '.join(CORPORA)}", "data-dir")
+    if args.overlap:
+        idle("--overlap covers valid and test", "split")
+    if not (asks or (args.report and not args.compare)):
+        idle("scoring runs no model", "device", "dtype")
     return args

@@ -9,13 +9,18 @@ from typing import Any, NamedTuple
 from corpora import tidy
 from data import Example, Splits
 from errors import UserError
-from files import read_records
+from files import read_rows
 
 Prediction = dict[str, Any]  # {"question", "recalled", "answer"}; the answer may be absent
 
 
+def _plain(text: str) -> str:
+    """Texts are compared without regard to letter case, spacing or Unicode form."""
+    return tidy(text).lower()
+
+
 def contains(facts: Sequence[str], text: str) -> bool:
-    return any(text.lower() in fact.lower() for fact in facts)
+    return any(_plain(text) in _plain(fact) for fact in facts)
 
 
 def _objects_found(example: Example, recalled: Sequence[str]) -> list[bool]:
@@ -23,8 +28,8 @@ def _objects_found(example: Example, recalled: Sequence[str]) -> list[bool]:
 
 
 def _lot_steps_found(example: Example, recalled: Sequence[str]) -> list[bool]:
-    second = recalled[1].strip().lower() if len(recalled) > 1 else None
-    return [contains(recalled[:1], example.hypernym), second == example.facts[1].lower()]
+    second = _plain(recalled[1]) if len(recalled) > 1 else None
+    return [contains(recalled[:1], example.hypernym), second == _plain(example.facts[1])]
 
 
 def evidence(example: Example, recalled: Sequence[str]) -> list[bool]:
@@ -69,21 +74,21 @@ def as_predictions(
 def score_one(example: Example, prediction: Prediction) -> dict[str, float]:
     """The metrics that apply to this question, each from 0 to 1."""
     scores: dict[str, float] = {}
-    recalled, gold = prediction["recalled"], example.answer.lower()
+    recalled, golds = prediction["recalled"], [answer.lower() for answer in example.answers]
     if found := evidence(example, recalled):
         scores["evi_r"] = sum(found) / len(found)
         scores["evi_r_star"] = all(found)
-    if gold not in ("yes", "no"):
-        scores["ans_r"] = contains(recalled, gold)
-        if gold not in example.question.lower():
+    if golds[0] not in ("yes", "no"):
+        scores["ans_r"] = any(contains(recalled, gold) for gold in golds)
+        if not any(contains([example.question], gold) for gold in golds):
             scores["ans_r_hat"] = scores["ans_r"]
     answer, rule = prediction.get("answer"), scoring_of(example).rule
     if answer is None and rule:
         answer = rule(example.question, recalled)
     if answer is not None:
-        scores["em"] = answer.strip().lower() == gold
+        scores["em"] = _plain(answer) in map(_plain, golds)
         if not rule:
-            scores["f1"] = f1(answer, gold)
+            scores["f1"] = max(f1(tidy(answer), tidy(gold)) for gold in golds)
     return scores
 
 
@@ -111,6 +116,24 @@ def interval(values: Sequence[float]) -> float:
     return 100 * 1.96 * math.sqrt(sum((value - mean) ** 2 for value in padded)) / len(padded)
 
 
+def difference(differences: Sequence[float]) -> dict[str, float]:
+    """The mean of paired differences and its 95% interval, in percent, with wins and losses.
+
+    One win and one loss are added for the interval (Bonett and Price, 2012), so that few
+    disagreements do not come out as certain.
+    """
+    padded = [*differences, 1, -1]
+    centre = sum(padded) / len(padded)
+    margin = 1.96 * math.sqrt(sum((value - centre) ** 2 for value in padded)) / len(padded)
+    return {
+        "difference": percent(differences),
+        "low": 100 * max(centre - margin, -1),
+        "high": 100 * min(centre + margin, 1),
+        "wins": sum(value > 1e-9 for value in differences),
+        "losses": sum(value < -1e-9 for value in differences),
+    }
+
+
 def overlap(splits: Splits) -> dict[str, dict[str, int]]:
     """Questions counted by the share of their facts that are also training facts."""
     seen = {fact for example in splits["train"] for fact in example.facts}
@@ -128,7 +151,7 @@ def overlap(splits: Splits) -> dict[str, dict[str, int]]:
 
 
 def read_predictions(path: Path, examples: list[Example]) -> list[Prediction]:
-    records = list(read_records(path, parse_int=str, parse_float=str))
+    records = read_rows(path)
     if len(records) != len(examples):
         raise UserError(f"{path} has {len(records)} predictions for {len(examples)} questions")
     for (origin, record), example in zip(records, examples, strict=True):

@@ -2,26 +2,30 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from changes import conflicts, differing, flat, inputs, recipe_keys, taking
 from data import Dataset, Example
 from devices import Machine
-from errors import UserError
+from errors import UserError, warn
 from model import SCRATCH_INIT_STD as SCRATCH_INIT_STD
 from model import Config
 from prompter import blueprint
-from rows import recipe_of
-from runs import Run, method_class
-from settings import ROUNDS, SCRATCH, TINY_EPOCHS_CHANGED, Settings
+from rows import Row
+from runs import Run
+from settings import SCRATCH, Settings, preset
 from tokenizer import Tokenizer
+from variant import borrow
 from weights import KINDS, load_config, save_config
 
 Blueprint = tuple[Config, Tokenizer]
+_LITTER = r"(?i)\.ds_store|\._|\.directory|thumbs\.db|desktop\.ini"  # left by file managers
 
 
 def _check_lengths(dataset: Dataset, role: str, blueprint: Blueprint, prompts: int) -> None:
@@ -42,42 +46,63 @@ def _check_lengths(dataset: Dataset, role: str, blueprint: Blueprint, prompts: i
 def _checksum(examples: list[Example]) -> str:
     digest = hashlib.sha256()
     for e in examples:
-        digest.update(json.dumps([e.question, e.facts, e.answer, e.triples, e.hypernym]).encode())
+        row = [e.question, e.facts, e.answer, e.triples, e.hypernym, *e.aliases]
+        digest.update(json.dumps(row).encode())
     return digest.hexdigest()
 
 
-def _with_former_defaults(settings: Settings, run: Run) -> Settings:
-    """So that the command which began a run under an earlier release still goes on with it."""
-    recipes = dict(settings.recipes)
-    for name in recipes.keys() & run.settings.recipes.keys():
-        old, new = run.settings.recipes[name], recipes[name]
-        by_default = old.min_steps and new.min_steps  # --NAME-epochs sets this to 0
-        if by_default and (old.epochs, new.epochs) in TINY_EPOCHS_CHANGED:
-            recipes[name] = replace(new, epochs=old.epochs)
-    return replace(settings, recipes=recipes)
-
-
-def _differences(run: Run, settings: Settings, dataset: Dataset, names: list[str]) -> list[str]:
-    old, new = asdict(run.settings), asdict(settings)
-    old_recipes, new_recipes = old.pop("recipes"), new.pop("recipes")
-    # A recipe may change until its training has left something in the folder.
-    started = {*run.trained, *(path.stem for path in run.path.glob("checkpoints/*.pt"))}
-    if "enhance" in run.trained or started & set(ROUNDS[1:]):  # one PLM comes out of all rounds
-        started |= set(ROUNDS)
-    started = set(map(recipe_of, started))
-    for name in started & set(names) & set(old_recipes):
-        old |= {f"{name}-{key}": value for key, value in old_recipes[name].items()}
-        new |= {f"{name}-{key}": value for key, value in new_recipes[name].items()}
-    differences = [
-        f"--{key.replace('_', '-')} was {old[key]} and is now {new[key]}"
-        for key in sorted(old)
-        if old[key] != new[key]
-    ]
-    return differences or [
+def _changed_data(run: Run, dataset: Dataset) -> list[str]:
+    return [
         f"the data of the {split} split has changed"
         for split, examples in dataset.splits.items()
         if _checksum(examples) != run.checksums[split]
     ]
+
+
+def _keeping_defaults(run: Run, settings: Settings) -> Settings:
+    """A default may change, by an upgrade or an edit. A run keeps the one that it began with."""
+    changed, then, now = differing(run.settings, settings), run.settings.given, settings.given
+    if now is None:  # not from a command line
+        now = {key: key for key in differing(settings, preset(settings.preset, settings.dataset))}
+    if then is not None:
+        chosen = {*then, *now}
+    else:  # Format 1 does not say. It knew no swapping, and no form took its method's flags.
+        chosen = set(flat(replace(settings, recipes={}))) - {"swap-names"} | {*now} & {"swap-names"}
+        for name in settings.recipes:
+            chosen |= {key for key in recipe_keys(name) if now.get(key, "").startswith(name)}
+    other_run = changed.keys() & {"preset", "dataset", "seed"}
+    kept = [] if other_run else [key for key in changed if key not in chosen]
+    for key in kept:
+        warn(
+            f"{run.path} keeps the --{key} it began with: {changed[key][0]}, not {changed[key][1]}"
+        )
+    given = None if then is None else {k: f for k, f in then.items() if k not in changed} | now
+    return replace(taking(settings, run.settings, kept), given=given)
+
+
+def _reopen(path: Path, machine: Machine) -> Run | None:
+    """The folder's run, unless it holds no work yet."""
+    run = Run.open(path, machine) if (path / "run.json").exists() else None
+    return run if run and _started(run) else None
+
+
+def _started(run: Run) -> list[str]:
+    return [*run.trained, *run.unfinished(), *(["recall"] if run.rows() else [])]
+
+
+def _continuing(run: Run, settings: Settings, dataset: Dataset) -> Settings:
+    """A setting may change until a training that depends on it has left something behind."""
+    old = run.settings
+    settings = _keeping_defaults(run, replace(settings, recipes=old.recipes | settings.recipes))
+    if differences := conflicts(_started(run), old, settings) or _changed_data(run, dataset):
+        raise UserError(
+            f"{run.path} is a different run: {'; '.join(differences)}. "
+            "Repeat its flags and data, or choose another --out."
+        )
+    for name in run.trained:
+        run.require(name)
+    run.warn_if_source_changed()
+    return settings
 
 
 @contextmanager
@@ -88,7 +113,7 @@ def locked(path: Path, machine: Machine) -> Iterator[None]:
         return
     lock = FileLock(path / ".lock", timeout=0)
     path.mkdir(parents=True, exist_ok=True)
-    held = {child.name for child in path.iterdir()}
+    held = {child.name for child in path.iterdir() if not re.match(_LITTER, child.name)}
     if held and not held & {"run.json", ".lock"}:
         raise UserError(f"{path} holds other files and is not a run. Choose another --out.")
     try:
@@ -105,66 +130,128 @@ def locked(path: Path, machine: Machine) -> Iterator[None]:
 
 
 def prepare(
-    path: Path, settings: Settings, dataset: Dataset, methods: list[str], machine: Machine
+    path: Path,
+    settings: Settings,
+    dataset: Dataset,
+    methods: list[str],
+    machine: Machine,
+    base: Run | None = None,
+    data_flags: dict[str, str] | None = None,
 ) -> Run:
-    names = [*settings.rounds, *methods, "oracle", "reader"]
-    run = Run.open(path, machine) if (path / "run.json").exists() else None
-    settings = _with_former_defaults(settings, run) if run else settings
-    recipes = {name: settings.recipes[name] for name in names}
-    if run:
-        if differences := _differences(run, settings, dataset, names):
-            raise UserError(
-                f"{path} is a different run: {'; '.join(differences)}. "
-                "Repeat its flags and data, or choose another --out."
-            )
-        for name in run.trained:
-            run.require(name)
-        run.settings = replace(settings, recipes=run.settings.recipes | recipes)
-        blueprints = {
-            role: (load_config(path / role, kinds), Tokenizer.load(path / role))
-            for role, kinds in KINDS.items()
-        }
-    else:
-        blueprints = {role: blueprint(role, dataset, settings) for role in KINDS}
+    """With a `base`, a new run is a variant of it."""
+    names, given = [*settings.rounds, *methods, "oracle", "reader"], settings.given or {}
+    settings = replace(settings, recipes={name: settings.recipes[name] for name in names})
+    if old := _reopen(path, machine):
+        settings = _continuing(old, settings, dataset)
+    elif base and (differences := _changed_data(base, dataset)):
+        raise UserError(f"--from needs the data of {base.path}, but {'; '.join(differences)}")
+    blueprints, fresh = _blueprints(old or base, settings, dataset)
+    _check_models(settings, dataset, blueprints, fresh, names)
 
+    checksums = {split: _checksum(examples) for split, examples in dataset.splits.items()}
+    limit, steps = dataset.limit(blueprints["plm"][1].encode), settings.steps or dataset.steps
+    run = old or Run(path, machine, settings, checksums, dataset.relations, steps, limit)
+    run = replace(run, settings=settings, steps=steps, data_flags=data_flags or run.data_flags)
+    if machine.is_writer:
+        if not old or "reader" in differing(old.settings, settings):
+            save_config(_reader_config(settings, blueprints["plm"][0]), path / "reader")
+        for role in fresh if old else blueprints:
+            save_config(blueprints[role][0], path / role)
+            blueprints[role][1].save(path / role)
+        if not old:
+            _start_afresh(run, dataset)
+            if base:
+                borrow(base, run, methods)
+        run.save_record()
+        run.remove_old_checkpoints()
+    _warn_of_futility(run, dataset, methods, given)
+    sizes = " / ".join(str(len(split)) for split in dataset.splits.values())
+    run.tell(f"{path}: {sizes} questions, {len(dataset.clozes)} facts, {machine.device}")
+    return run
+
+
+def _start_afresh(run: Run, dataset: Dataset) -> None:
+    """Over whatever an attempt that trained nothing has left."""
+    for path in [run.path / "knowledge.json", *run.path.glob("predictions/*.jsonl")]:
+        path.unlink(missing_ok=True)
+    run.save_gold(dataset.splits["test"])
+    run.save_history([])
+
+
+def _blueprints(
+    earlier: Run | None, settings: Settings, dataset: Dataset
+) -> tuple[dict[str, Blueprint], list[str]]:
+    """Those that the run or its base has stored, where they still apply; and the other roles."""
+    blueprints, fresh = {}, list(KINDS)
+    if earlier:
+        changed = differing(earlier.settings, settings).keys()
+        fresh = ["prompter"] if changed & {"prompter", "width", "heads", "layers"} else []
+        for role, kinds in KINDS.items():
+            folder = earlier.path / role
+            blueprints[role] = load_config(folder, kinds), Tokenizer.load(folder)
+    return blueprints | {role: blueprint(role, dataset, settings) for role in fresh}, fresh
+
+
+def _reader_config(settings: Settings, plm: Config) -> Config:
+    if settings.reader in (SCRATCH, settings.plm):
+        return plm
+    own = load_config(settings.reader, ("bart",))
+    if own.vocabulary != plm.vocabulary or own.positions < plm.positions:
+        raise UserError(f"--reader {settings.reader} needs the PLM's vocabulary and positions")
+    return replace(own, bos=plm.bos, eos=plm.eos)
+
+
+def _check_models(
+    settings: Settings,
+    dataset: Dataset,
+    blueprints: dict[str, Blueprint],
+    fresh: list[str],
+    names: list[str],
+) -> None:
     config, tokenizer = blueprints["plm"]
     if settings.enhance and tokenizer.mask >= config.vocabulary:
         raise UserError(
             f"{settings.plm} has no embedding for <mask>, so it cannot be enhanced. "
             "Choose another --plm, or pass --no-enhance."
         )
-    _check_lengths(dataset, "PLM", blueprints["plm"], max(max(r.lengths) for r in recipes.values()))
-    if slots := [sum(r.lengths) for n, r in recipes.items() if method_class(n).has_prompter]:
+    lengths = {name: settings.recipes[name].lengths for name in names}
+    _check_lengths(dataset, "PLM", blueprints["plm"], max(map(max, lengths.values())))
+    if slots := [sum(own) for name, own in lengths.items() if Row.parse(name).method.has_prompter]:
         _check_lengths(dataset, "prompter", blueprints["prompter"], max(slots))
+    for role in fresh:
+        _check_words(dataset, role, blueprints[role], getattr(settings, role))
 
-    if run is None:
-        run = Run(
-            path,
-            machine,
-            replace(settings, recipes=recipes),
-            checksums={split: _checksum(examples) for split, examples in dataset.splits.items()},
-            relations=dataset.relations,
-            steps=settings.steps or dataset.steps,
-            limit=dataset.limit(tokenizer.encode),
+
+def _check_words(dataset: Dataset, role: str, blueprint: Blueprint, name: str) -> None:
+    config, tokenizer = blueprint
+    rows = tokenizer.size - (tokenizer.mask == tokenizer.size - 1)  # some BARTs lack just <mask>
+    if rows > config.vocabulary:
+        raise UserError(
+            f"the tokenizer of {name} has {tokenizer.size} tokens, but its embedding table has "
+            f"only {config.vocabulary} rows. Save the model with its own tokenizer."
         )
-        _create(run, blueprints, dataset)
-    if machine.is_writer:
-        run.save_record()
-        run.remove_old_checkpoints()
-    sizes = " / ".join(str(len(split)) for split in dataset.splits.values())
-    run.tell(f"{path}: {sizes} questions, {len(dataset.clozes)} facts, {machine.device}")
-    return run
+    texts = [*dataset.clozes, *(example.question for example in dataset.examples)]
+    unknown = list(dict.fromkeys(word for text in texts for word in tokenizer.unknown_words(text)))
+    if unknown:
+        trouble = f"{name} reads {len(unknown)} of the data's words as <unk>: "
+        trouble += ", ".join(unknown[:5]) + " and more" * (len(unknown) > 5)
+        unsayable = any(map(tokenizer.unknown_words, dataset.clozes))
+        if role == "plm" and tokenizer.has_whole_words and unsayable:
+            raise UserError(f"{trouble}. It could never say their facts. Use --plm scratch.")
+        warn(trouble)
 
 
-def _create(run: Run, blueprints: dict[str, Blueprint], dataset: Dataset) -> None:
-    settings = run.settings
-    reader = plm = blueprints["plm"][0]
-    if settings.reader not in (SCRATCH, settings.plm):
-        reader = load_config(settings.reader, ("bart",))
-        if reader.vocabulary != plm.vocabulary or reader.positions < plm.positions:
-            raise UserError(f"--reader {settings.reader} needs the PLM's vocabulary and positions")
-    save_config(reader, run.path / "reader")
-    for role, (config, tokenizer) in blueprints.items():
-        save_config(config, run.path / role)
-        tokenizer.save(run.path / role)
-    run.save_gold(dataset.splits["test"])
+def _warn_of_futility(
+    run: Run, dataset: Dataset, methods: list[str], given: dict[str, str]
+) -> None:
+    trainings = ["enhance", "recall", *(name for name in methods if name != "oracle")]
+    if not run.rule("oracle"):
+        trainings.append("reader-unprompted")  # which depends on the oracle too
+    used = {key for name in trainings for key in inputs(name, run.settings)}
+    for flag in sorted({*given.values()} - {given[key] for key in used & given.keys()}):
+        warn(f"--{flag} has no effect: nothing that this command trains depends on it")
+    if longer := sum(len(example.facts) > run.steps for example in dataset.splits["test"]):
+        warn(
+            f"{longer} test chains are longer than the {run.steps} facts that are recalled, so "
+            "they cannot be recalled whole. --steps sets that number."
+        )

@@ -7,7 +7,7 @@ baselines use the same prompts at every step. iCAP writes new ones from the cont
 Shapes: B batch, Le and Ld encoder and decoder prompt lengths, D PLM width, d prompter width.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from data import JOINER, Context, Dataset, Pair, parse_triple
+from data import Context, Dataset, Pair, parse_triple, split_chains
 from devices import seed_everything
 from fast_ops import send
 from model import Bart, Config, Encoder, Prompts
@@ -171,13 +171,19 @@ def recall(
     return chains
 
 
-def reask(facts: list[str], unprompted: Method, relations: Sequence[str], limit: int) -> list[str]:
+def reask(
+    facts: list[str],
+    unprompted: Method,
+    relations: Sequence[str],
+    limit: int,
+    keep: Container[str] = (),
+) -> list[str]:
     """Mask each fact's object and let the enhanced PLM fill it in. Not part of the paper.
 
     A prompted PLM often gets the subject and the relation right and garbles the object. The
-    cloze is the very form in which it memorised the fact.
+    cloze is the very form in which it memorised the fact. Facts in `keep` are left alone.
     """
-    triples = [parse_triple(fact, relations) for fact in facts]
+    triples = [None if fact in keep else parse_triple(fact, relations) for fact in facts]
     clozes: list[Context] = [(triple.clozes[-1],) for triple in triples if triple]
     answers = iter(unprompted.say(clozes, limit) if clozes else [])
     return [
@@ -185,10 +191,12 @@ def reask(facts: list[str], unprompted: Method, relations: Sequence[str], limit:
     ]
 
 
-def recall_at_once(method: Method, questions: list[str], limit: int) -> list[Chain]:
+def recall_at_once(
+    method: Method, questions: list[str], limit: int, taught: Iterable[str] = ()
+) -> list[Chain]:
     """The single-pass setting: one text holds the whole chain."""
     said = method.say([(question,) for question in questions], limit)
-    chains = [Chain(text.split(JOINER)) for text, _ in said]
+    chains = [Chain(facts) for facts in split_chains([text for text, _ in said], taught)]
     for question, chain in zip(questions, chains, strict=True):
         while chain.facts and not method.fits((question, *chain.facts)):
             chain.facts.pop()
@@ -250,7 +258,7 @@ def build_parts(dataset: Dataset, settings: Settings) -> Parts:
         return build_prompter(settings.prompter, config, settings), tokenizer
 
     config, tokenizer = blueprint("plm", dataset, settings)
-    seed_everything(settings.seed, "enhance")
+    seed_everything(settings.training_seed, "enhance")
     plm = build_bart(settings.plm, config, settings)
     return Parts(plm, tokenizer, settings, (0, 0), load_prompter)
 
@@ -259,7 +267,11 @@ def blueprint(role: str, dataset: Dataset, settings: Settings) -> tuple[Config, 
     """The shape and the tokenizer of the "plm" or the "prompter"."""
     name, shape = getattr(settings, role), (settings.width, settings.heads, settings.layers)
     if name != SCRATCH:
-        return load_config(name, KINDS[role]), Tokenizer.load(name)
+        config, tokenizer = load_config(name, KINDS[role]), Tokenizer.load(name)
+        if role == "plm":  # which has to write, and to end where the tokenizer says
+            tokenizer.learn_spellings([*dataset.texts, *dataset.names])
+            config = replace(config, bos=tokenizer.bos, eos=tokenizer.eos)
+        return config, tokenizer
     tokenizer = Tokenizer.from_words(dataset.texts)
     return Config.scratch(KINDS[role][0], tokenizer.size, *shape), tokenizer
 

@@ -1,75 +1,84 @@
-"""One self-contained HTML page about a run: no scripts, no network. All data goes through `tag`."""
+"""What the two HTML pages say: one about a run, and one about a sweep of runs."""
 
 from collections import Counter
-from html import escape
+from collections.abc import Collection, Iterable
+from itertools import cycle
 from typing import Any
 
 import metrics
-from attention import word_attention
+import pages
+from attention import nearest_words, word_attention
+from changes import flat
+from compare import NOTE, Arm, arms, headline, section, spelt
 from data import Example
-from prompter import ICap
-from results import cells, notes, predictions, results, showcase
-from runs import Run, method_of
+from errors import UserError
+from flags import command_of
+from pages import COLOURS, page
+from pages import STYLE as STYLE
+from pages import Html as Html
+from pages import tag as tag
+from prompter import ICap, Method
+from results import COLUMNS, cells, notes, predictions, results, showcase
+from rows import KINDS, Row
+from runs import Run
 
 SAMPLES, FAILURES, PICTURES = 6, 3, 3
-STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
-       max-width: 62rem; margin: 0 auto; padding: 1rem; overflow-wrap: anywhere }
-h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccd } h3, h4 { margin: .6rem 0 .3rem }
-.scroll { overflow-x: auto } table { border-collapse: collapse; font-size: .9rem }
-th, td { padding: .25rem .6rem; text-align: right; white-space: nowrap }
-tr { border-bottom: 1px solid #e3e6ec } tr > :first-child { text-align: left }
-.grid { display: grid; gap: .5rem 1.5rem;
-        grid-template-columns: repeat(auto-fill, minmax(min(14rem, 45%), 1fr)) }
-.pair { grid-template-columns: repeat(auto-fit, minmax(min(20rem, 100%), 1fr)) }
-article { border: 1px solid #ccd; border-radius: 6px; padding: .3rem 1rem 1rem; margin: 1rem 0 }
-ol { margin: 0; padding-left: 1.5rem } figure { margin: 0 } small { color: #566 }
-.hit { color: #116329 } .miss { color: #b3261e }
-.layer { display: grid; grid-template-columns: 4rem 1fr; font-size: .9rem; margin: .15rem 0 }
-.layer span { padding: 0 .1rem; border-radius: 3px }
-svg text { font-size: 11px; fill: #566 } polyline { fill: none; stroke-width: 1.5 }
-"""
+_MEANINGS = {
+    "unprompted": "The enhanced PLM with no prompt: the floor of recall.",
+    "icap": "A prompter writes new prompts from the question and the facts so far.",
+    "prompt": "Prompt-Tuning: the same prompt vectors at every step.",
+    "prefix": "Prefix-Tuning: the same extra keys and values in every layer, at every step.",
+    "finetune": "No prompt; the PLM itself is trained to recall.",
+    "qa": "The PLM is trained to answer with no chain.",
+    "oracle": "The reader on gold chains: the ceiling of answering.",
+    "-single": "The whole chain in one pass, not a fact at a time.",
+    "-stopper": "The same chains, cut where the stopper says to stop.",
+    "-reask": "After each step, the PLM fills in the fact's object again from its cloze.",
+    "trained": "The number of trained parameters.",
+    "Evi.R": "The share of a question's gold objects that its chain contains.",
+    "Evi.R*": "The share of questions whose chain contains all of them.",
+    "Ans.R": "The share of chains that contain the answer, unless that is yes or no.",
+    "Ans.R^": "The same, without the questions that contain their own answer.",
+    "EM": "The share of answers that are exactly right.",
+    "F1": "The overlap of the answer's words with the gold answer's.",
+}
+_Predicted = dict[str, list[metrics.Prediction]]  # by row
 
 
-class Html(str):
-    """Markup. Any other string is text."""
+def _legend(lines: list[list[str]]) -> Html:
+    rows = [Row.parse(line[0]) for line in lines[1:]]
+    shown = {*lines[0], *(row.family for row in rows), *(f"-{row.kind}" for row in rows)}
+    return pages.glossary({term: text for term, text in _MEANINGS.items() if term in shown})
 
 
-def tag(name: str, *children: object, **attributes: object) -> Html:
-    inside = "".join(c if isinstance(c, Html) else escape(str(c)) for c in children)
-    options = "".join(f' {k.rstrip("_")}="{escape(str(v))}"' for k, v in attributes.items())
-    return Html(f"<{name}{options}>{inside}</{name}>")
+def _by_hops(gold: list[Example], predicted: _Predicted) -> list[Html]:
+    lengths, blocks = Counter(len(example.facts) for example in gold), []
+    scores: dict[tuple[str, str, int], list[float]] = {}
+    for row, own in predicted.items():
+        for example, prediction in zip(gold, own, strict=True):
+            for metric, score in metrics.score_one(example, prediction).items():
+                if metric == "em" or Row.parse(row).recalls:
+                    scores.setdefault((metric, row, len(example.facts)), []).append(score)
+    for metric in headline({metric for metric, _, _ in scores}):
+        lines = [[COLUMNS[metric], *(f"{n} hop{'s' * (n > 1)}" for n in sorted(lengths))]]
+        lines.append(["questions", *(str(lengths[n]) for n in sorted(lengths))])
+        for row in predicted:
+            found = [scores.get((metric, row, n)) for n in sorted(lengths)]
+            if any(found):
+                lines.append([row, *(f"{metrics.percent(v):.1f}" if v else "" for v in found)])
+        blocks.append(pages.table(lines))
+    return blocks
 
 
-def _table(lines: list[list[str]]) -> Html:
-    rows = [
-        tag("tr", *(tag("td" if i else "th", cell) for cell in line))
-        for i, line in enumerate(lines)
-    ]
-    return tag("div", tag("table", *rows), class_="scroll")
+def _losses(run: Run) -> dict[str, list[dict[str, Any]]]:
+    histories: dict[str, list[dict[str, Any]]] = {}
+    for entry in run.history():
+        histories.setdefault(entry["training"], []).append(entry)
+    return histories
 
 
-def _curve(name: str, entries: list[dict[str, Any]]) -> Html:
-    last = entries[-1]["step"]
-    top = max(max(e["loss"], e.get("valid_loss", 0)) for e in entries) or 1
-    shapes = [tag("path", d="M34 8V108H232", fill="none", stroke="#99a")]
-    for key, colour in (("loss", "#2563eb"), ("valid_loss", "#d97706")):
-        points = [
-            (round(34 + 196 * e["step"] / last, 1), round(108 - 100 * e[key] / top, 1))
-            for e in entries
-            if key in e
-        ]
-        points = points[:: len(points) // 400 + 1]  # no finer than the picture
-        shapes.append(
-            tag("polyline", points=" ".join(f"{x},{y}" for x, y in points), stroke=colour)
-        )
-        shapes += [tag("circle", cx=x, cy=y, r=2.5, fill=colour) for x, y in points[-1:]]
-    for x, y, label in ((0, 14, f"{top:.2g}"), (20, 110, "0"), (170, 122, f"step {last}")):
-        shapes.append(tag("text", label, x=x, y=y))
-    picture = tag(
-        "svg", tag("title", f"Loss of {name}"), *shapes, viewBox="0 0 240 126", role="img"
-    )
-    return tag("figure", tag("figcaption", name), picture)
+def _points(entries: list[dict[str, Any]], key: str) -> list[tuple[float, float]]:
+    return [(entry["step"], entry[key]) for entry in entries if key in entry]
 
 
 def _same(fact: str, other: str) -> bool:
@@ -80,44 +89,65 @@ def _marked(text: str, hit: bool) -> Html:
     return tag("span", "✓ " if hit else "✗ ", text, class_="hit" if hit else "miss")
 
 
-def _sample(example: Example, predicted: metrics.Prediction) -> Html:
-    def chain(title: str, facts: list[str], others: list[str], needed: int) -> Html:
-        items = []
-        for i, fact in enumerate(facts):
-            hit = any(_same(fact, other) for other in others)
-            item = _marked(fact, hit) if hit or i < needed else tag("small", f"surplus: {fact}")
-            items.append(tag("li", item))
-        return tag("div", tag("small", title), tag("ol", *items))
-
-    gold, recalled = list(example.facts), predicted["recalled"]
-    sides = chain("Recalled", recalled, gold, len(gold)), chain("Gold", gold, recalled, len(gold))
-    answer: list[object] = ["not read yet"]
-    if "answer" in predicted:
-        answer = [_marked(predicted["answer"], _same(predicted["answer"], example.answer))]
-    return tag(
-        "article",
-        tag("h3", example.question),
-        tag("div", *sides, class_="grid pair"),
-        tag("div", "Answer: ", *answer, f" (gold: {example.answer})"),
-    )
+def _chain(title: str, facts: list[str], gold: Iterable[str], taught: Collection[str]) -> Html:
+    items, gold = [], list(gold)
+    for i, fact in enumerate(facts):
+        hit = any(_same(fact, other) for other in gold)
+        item = _marked(fact, hit) if hit or i < len(gold) else tag("small", f"surplus: {fact}")
+        invented = [" ", tag("mark", "never taught")] if taught and fact not in taught else []
+        items.append(tag("li", item, *invented))
+    return tag("div", tag("small", title), tag("ol", *items))
 
 
-def _picture(method: ICap, question: str, facts: list[str]) -> Html:
+def _sample(example: Example, own: dict[str, metrics.Prediction], taught: Collection[str]) -> Html:
+    """One question under each of these rows, and its gold chain."""
+    sides = []
+    for row, predicted in own.items():
+        answer: object = "not read yet"
+        if "answer" in predicted:
+            answer = _marked(predicted["answer"], bool(metrics.score_one(example, predicted)["em"]))
+        chain = _chain(row, predicted["recalled"], example.facts, taught)
+        sides.append(tag("div", chain, "Answer: ", answer))
+    facts = tag("ol", *(tag("li", fact) for fact in example.facts))
+    sides.append(tag("div", tag("small", "Gold"), facts, f"Answer: {' or '.join(example.answers)}"))
+    return tag("article", tag("h3", example.question), tag("div", *sides, class_="grid pair"))
+
+
+def _baseline(row: str, result: dict[str, Any]) -> list[str]:
+    """The other method that recalls best, if there is one."""
+    rows = [Row.parse(name) for name in result["rows"]]
+    others = [str(r) for r in rows if r.recalls and KINDS[r.kind].pairs]
+    others = [name for name in others if Row.parse(name).family != Row.parse(row).family]
+    scores = {name: result["rows"][name] for name in others}
+    ranked = sorted(others, key=lambda n: [-scores[n][m] for m in headline(scores[n])])
+    return sorted(ranked, key=lambda name: name == "unprompted")[:1]
+
+
+def _layers(method: ICap, context: tuple[str, ...]) -> list[Html]:
+    words, layers = word_attention(method, context), []
+    for layer in range(method.prompter.config.layers if words else 0):
+        strongest = max(word.weights[layer] for word in words) or 1
+        line: list[object] = []
+        for i, word in enumerate(words):
+            weight = word.weights[layer]
+            shade = f"background: rgb(255 170 0 / {weight / strongest:.2f})"
+            line.append(" | " if i and word.part != words[i - 1].part else " ")
+            line.append(tag("span", word.text, style=shade, title=f"{weight:.1%}"))
+        label = tag("small", f"layer {layer + 1}")
+        layers.append(tag("div", label, tag("div", *line), class_="layer"))
+    return layers
+
+
+def _picture(method: Method, question: str, facts: list[str]) -> list[Html]:
     steps = []
     for step, fact in enumerate(facts):
-        words = word_attention(method, (question, *facts[:step]))
-        steps.append(tag("h4", f"Step {step + 1} recalls: {fact}"))
-        for layer in range(method.prompter.config.layers if words else 0):
-            strongest = max(word.weights[layer] for word in words) or 1
-            line: list[object] = []
-            for i, word in enumerate(words):
-                weight = word.weights[layer]
-                shade = f"background: rgb(255 170 0 / {weight / strongest:.2f})"
-                line.append(" | " if i and word.part != words[i - 1].part else " ")
-                line.append(tag("span", word.text, style=shade, title=f"{weight:.1%}"))
-            label = tag("small", f"layer {layer + 1}")
-            steps.append(tag("div", label, tag("div", *line), class_="layer"))
-    return tag("article", tag("h3", question), *steps, class_="attention")
+        context = (question, *facts[:step])
+        inside = _layers(method, context) if isinstance(method, ICap) else []
+        if nearest := nearest_words(method, context):
+            words = " · ".join(f"{word} {cosine:.2f}" for word, cosine in nearest)
+            inside.append(tag("div", tag("small", "nearest"), tag("div", words), class_="layer"))
+        steps += [tag("h4", f"Step {step + 1} recalls: {fact}"), *inside] if inside else []
+    return [tag("article", tag("h3", question), *steps, class_="attention")] if steps else []
 
 
 def first_errors(
@@ -147,44 +177,103 @@ def _failures(run: Run, gold: list[Example], chains: list[list[str]]) -> list[Ht
         "for word and in order. The others are counted at their first wrong step. The PLM knew a "
         "fact if it completes the fact's cloze exactly; then the prompt is what failed."
     )
-    return [tag("p", summary), *([_table(lines)] if counts else [])]
+    return [tag("p", summary), *([pages.table(lines)] if counts else [])]
 
 
 def report(run: Run, row: str | None = None) -> str:
-    row, result, gold = showcase(run, row), results(run), run.gold()
-    predicted = predictions(run)[row]
-    samples = list(zip(gold, predicted, strict=True))
-    histories: dict[str, list[dict[str, Any]]] = {}
-    for entry in run.history():
-        histories.setdefault(entry["training"], []).append(entry)
+    row, result, gold, taught = showcase(run, row), results(run), run.gold(), run.taught()
+    predicted, shown = predictions(run), [row, *_baseline(row, result)]
+    chains = [prediction["recalled"] for prediction in predicted[row]]
 
-    title = f"icap: {run.settings.dataset}, {run.settings.preset} preset, seed {run.settings.seed}"
-    body = [tag("h1", title), _table(cells(result)), tag("p", " ".join(notes(result)))]
+    def samples(numbers: Iterable[int]) -> list[Html]:
+        return [_sample(gold[i], {r: predicted[r][i] for r in shown}, taught) for i in numbers]
+
+    body = [pages.table(cells(result), "scores"), tag("p", " ".join(notes(result)))]
+    body += [tag("h2", "Rows and metrics"), _legend(cells(result))]
+    body += [
+        tag("h2", "By number of hops"),
+        tag("div", *_by_hops(gold, predicted), class_="grid pair"),
+    ]
+    settings = pages.glossary({f"--{key}": spelt(v) for key, v in flat(run.settings).items()})
+    body += [tag("h2", "Command and settings"), tag("pre", command_of(run))]
+    body.append(tag("details", tag("summary", "Every setting"), settings))
     body += [tag("h2", "Loss"), tag("p", "Blue: training. Orange: the valid split.")]
-    body.append(tag("div", *(_curve(*item) for item in histories.items()), class_="grid"))
-    body += [tag("h2", f"Chains of {row}"), tag("p", "The first test questions, right or wrong.")]
-    body += [_sample(*sample) for sample in samples[:SAMPLES]]
-    body.append(tag("h2", "What the prompter attends to"))
-    method = run.load(method_of(row))
-    if isinstance(method, ICap):
-        legend = (
-            "Attention from the prompt slots to the context, averaged over heads and slots, "
-            "without special tokens. In each line the darkest word has the most weight."
+    curves = [
+        pages.curves(
+            name, [(COLOURS[0], _points(log, "loss")), (COLOURS[1], _points(log, "valid_loss"))]
         )
-        body.append(tag("p", legend))
-        several_hops_first = sorted(samples, key=lambda sample: len(sample[0].facts) == 1)
-        body += [
-            _picture(method, e.question, p["recalled"]) for e, p in several_hops_first[:PICTURES]
-        ]
-    else:
-        body.append(tag("p", f"{row} has no prompter."))
+        for name, log in _losses(run).items()
+    ]
+    body.append(tag("div", *curves, class_="grid"))
+    body += [tag("h2", f"Chains of {row}"), tag("p", "The first test questions, right or wrong.")]
+    body += samples(range(len(gold))[:SAMPLES])
+
+    method = run.load(Row.parse(row).training)
+    several_hops_first = sorted(range(len(gold)), key=lambda i: len(gold[i].facts) == 1)[:PICTURES]
+    pictures = [
+        p for i in several_hops_first for p in _picture(method, gold[i].question, chains[i])
+    ]
+    legend = (
+        "A layer's line shades the attention from the prompt slots to the context, averaged over "
+        "heads and slots, without special tokens. The last line has each prompt vector's nearest "
+        "word among the PLM's embeddings, with the cosine: the encoder's, then the decoder's."
+    )
+    body.append(tag("h2", "What the prompter attends to, and what it writes"))
+    body += [tag("p", legend if pictures else f"{row} has no prompt vectors."), *pictures]
+
+    failed = [i for i in range(SAMPLES, len(gold)) if first_errors([gold[i]], [chains[i]], {})]
     body += [
         tag("h2", "Why chains fail"),
-        *_failures(run, gold, [p["recalled"] for p in predicted]),
+        *_failures(run, gold, chains),
+        *samples(failed[:FAILURES]),
     ]
-    failed = [(e, p) for e, p in samples[SAMPLES:] if first_errors([e], [p["recalled"]], {})]
-    body += [_sample(*sample) for sample in failed[:FAILURES]]
+    return page("icap: {dataset}, {preset} preset, seed {seed}".format(**vars(run.settings)), body)
 
-    meta = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    head = tag("head", Html(meta), tag("title", title), tag("style", Html(STYLE)))
-    return "<!doctype html>\n" + tag("html", head, tag("body", *body), lang="en") + "\n"
+
+def _axis(every: list[Arm]) -> tuple[str | None, list[tuple[str, Arm]]]:
+    """The one flag that varies, with the arms in its order; failing that, the arms by number."""
+    flags = {flag for arm in every for flag in arm.changed}
+    flags = flags - {"--train-seed"} or flags
+    if len(flags) > 1:  # --NAME-epochs brings this along
+        flags = {flag for flag in flags if not flag.endswith("-min-steps")}
+    if len(flags) != 1 or any(arm.code_changed for arm in every):
+        return None, [(str(number), arm) for number, arm in enumerate(every, 1)]
+    (flag,) = flags
+    values = [(flat(arm.runs[0].settings).get(flag[2:]), arm) for arm in every]
+    values.sort(key=lambda pair: (pair[0] is not None, pair[0]))
+    return flag, [(spelt(value), arm) for value, arm in values]
+
+
+def sweep(runs: list[Run], row: str | None = None) -> str:
+    base, *others = every = arms(runs)
+    rows = [name for name in base.scores if all(name in arm.scores for arm in others)]
+    if row not in [*rows, None] or not rows:
+        raise UserError(f"--row must be one that all of the runs have: {', '.join(rows)}")
+    moved = [name for name in rows if any(arm.scores[name] != base.scores[name] for arm in others)]
+    row = row or min(moved or rows, key=lambda name: name == "unprompted")
+    flag, labelled = _axis(every)
+    coloured = [(colour, *pair) for colour, pair in zip(cycle(COLOURS), labelled, strict=False)]
+
+    key = [
+        tag("div", tag("span", "■ ", style=f"color: {colour}"), f"{flag or 'run'} {label}: {arm}")
+        for colour, label, arm in coloured
+    ]
+    plots = []
+    for metric in headline(set.intersection(*(set(arm.scores[row]) for arm in every))):
+        values = [(colour, label, arm.values(row, metric)) for colour, label, arm in coloured]
+        dots = [(c, label, metrics.percent(v), metrics.interval(v)) for c, label, v in values]
+        caption = f"{COLUMNS[metric]} of {row} by {flag or 'run'}, with 95% intervals"
+        plots.append(pages.intervals(caption, dots, joined=bool(flag)))
+    logs = [(colour, _losses(run)) for colour, _, arm in coloured for run in arm.runs]
+    for name in (Row.parse(row).training, "enhance"):
+        lines = [(colour, _points(log[name], "loss")) for colour, log in logs if name in log]
+        if lines and (name != "enhance" or any(line[1] != lines[0][1] for line in lines)):
+            plots.append(pages.curves(f"Training loss of {name}", list(lines)))
+
+    body = [*key, tag("p"), tag("div", *plots, class_="grid wide")]
+    body += [tag("h2", f"Paired differences from {base}"), tag("p", NOTE)]
+    for heading, figures, remarks in (section(arm, base) for arm in others):
+        tables = [pages.table(figures)] if figures[1:] else []
+        body += [tag("h3", heading), *tables, tag("p", " ".join(remarks))]
+    body += [tag("h2", "Rows and metrics"), _legend(cells(results(runs[0])))]
+    return page(f"icap: {flag or 'a comparison'} on {runs[0].settings.dataset}", body)

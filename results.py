@@ -3,15 +3,15 @@
 import argparse
 import json
 import statistics
-import sys
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import metrics
+from attention import closest
 from corpora import load_split
 from data import SPLITS
-from errors import UserError
+from errors import UserError, tell
 from rows import KINDS, Row
 from runs import Run
 
@@ -32,9 +32,9 @@ def predictions(run: Run) -> dict[str, list[metrics.Prediction]]:
     return {row: metrics.read_predictions(run.predictions_path(row), gold) for row in rows}
 
 
-def results(run: Run) -> Results:
-    gold = run.gold()
-    rows, intervals, parameters = {}, {}, {}
+def question_scores(run: Run) -> dict[str, dict[str, list[float]]]:
+    """By row and metric, the score of each test question that the metric applies to."""
+    gold, rows = run.gold(), {}
     for row, predicted in predictions(run).items():
         scores = metrics.score(gold, predicted)
         if not Row.parse(row).recalls:
@@ -42,7 +42,14 @@ def results(run: Run) -> Results:
         if KINDS[Row.parse(row).kind].cut:
             pairs = zip(gold, predicted, strict=True)
             scores["stop_accuracy"] = [len(e.facts) == len(p["recalled"]) for e, p in pairs]
-        rows[row] = {"n": len(gold)} | {m: metrics.percent(v) for m, v in scores.items()}
+        rows[row] = scores
+    return rows
+
+
+def results(run: Run) -> Results:
+    rows, intervals, parameters, n = {}, {}, {}, len(run.gold())
+    for row, scores in question_scores(run).items():
+        rows[row] = {"n": n} | {m: metrics.percent(v) for m, v in scores.items()}
         intervals[row] = {metric: metrics.interval(values) for metric, values in scores.items()}
         parameters[row] = run.trained.get(Row.parse(row).training, 0)
     known = list(run.known().values())
@@ -62,7 +69,7 @@ def combine(runs: list[Run]) -> Results:
             rows[row] = {metric: statistics.mean(v) for metric, v in values.items()}
             spread[row] = {metric: statistics.stdev(v) for metric, v in values.items()}
         else:
-            print(f"{row} is left out: not every run has it", file=sys.stderr)
+            tell(f"{row} is left out: not every run has it")
     parameters = {row: each[0]["parameters"][row] for row in rows}
     combined = {"runs": len(runs), "rows": rows, "std": spread, "parameters": parameters}
     if all("knowledge" in result for result in each):
@@ -166,15 +173,26 @@ class Reply:
     steps: list[dict[str, Any]]  # each fact, with what is known about how it came
     unknown: list[str]  # the question's words that the PLM has no token for
 
+    def as_json(self) -> str:
+        """One line, in the format of predictions."""
+        steps = [{k: v for k, v in step.items() if k != "attended"} for step in self.steps]
+        answer = {} if self.answer is None else {"answer": self.answer}
+        record = {"question": self.question, "recalled": self.facts, **answer, "steps": steps}
+        return json.dumps(record)
+
     def __str__(self) -> str:
         lines = [self.question]
         if self.unknown:
             lines.append(f"Outside this run's vocabulary, read as <unk>: {', '.join(self.unknown)}")
         for number, step in enumerate(self.steps, 1):
-            lines.append(f"  {number}. {step['fact']}")
+            invented = step.get("taught") is False
+            lines.append(f"  {number}. {step['fact']}" + "  (never taught)" * invented)
+            details = [f"stop probability {step['stop']:.2f}"] if "stop" in step else []
             if "attended" in step:
-                stop = f"stop probability {step['stop']:.2f}; " if "stop" in step else ""
-                lines.append(f"     {stop}most attended: {', '.join(step['attended'])}")
+                details.append(f"most attended: {', '.join(step['attended'])}")
+            if "nearest" in step:
+                details.append(f"prompts nearest to: {closest(step['nearest'])}")
+            lines += [f"     {'; '.join(details)}"] if details else []
         if self.answer is None:
             return "\n".join([*lines, "No answer: the read stage has not run for this row."])
         return "\n".join([*lines, f"Answer: {self.answer}"])

@@ -3,11 +3,12 @@
 A new kind of row is one function and one entry of `KINDS`.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 
-from data import Dataset, Example, Pair, single_pass_pairs, step_pairs
+from data import Dataset, Example, Pair, parse_triple, single_pass_pairs, step_pairs
 from prompter import METHODS, Chain, FineTuning, Method, Parts, reask, recall, recall_at_once
 from settings import Settings
 
@@ -23,32 +24,34 @@ class Scope:
     relations: Sequence[str]
     unprompted: Callable[[], Method]  # the enhanced PLM
     reasking: bool = False
+    taught: Collection[str] = ()  # only for `rivals`, and to tell where a single pass is not cut
 
     @staticmethod
     def of(parts: Parts, dataset: Dataset) -> "Scope":
         steps, limit = parts.settings.steps or dataset.steps, dataset.limit(parts.tokenizer.encode)
-        return Scope(steps, limit, dataset.relations, partial(Method, parts))
+        return Scope(steps, limit, dataset.relations, partial(Method, parts), False, dataset.clozes)
+
+    @cached_property
+    def rivals(self) -> set[str]:
+        """The facts that share their cloze with another. Re-asking would swap one for the other."""
+        triples = list(filter(None, (parse_triple(fact, self.relations) for fact in self.taught)))
+        objects = Counter((triple.subject, triple.relation) for triple in triples)
+        return {triple.text for triple in triples if objects[triple.subject, triple.relation] > 1}
 
 
 def _stepwise(
-    method: Method, questions: list[str], scope: Scope, use_stopper: bool = False
+    method: Method, questions: list[str], scope: Scope, stops: bool = False, reasks: bool = False
 ) -> list[Chain]:
-    def revise(facts: list[str]) -> list[str]:
+    def reasked(facts: list[str]) -> list[str]:
         unprompted = scope.unprompted().to(method.plm.logit_bias.device).eval()
-        return reask(facts, unprompted, scope.relations, scope.limit)
+        return reask(facts, unprompted, scope.relations, scope.limit, keep=scope.rivals)
 
-    revising = revise if scope.reasking else None
-    return recall(
-        method, questions, scope.steps, scope.limit, use_stopper=use_stopper, revise=revising
-    )
-
-
-def _reasked(method: Method, questions: list[str], scope: Scope) -> list[Chain]:
-    return _stepwise(method, questions, replace(scope, reasking=True))
+    revise = reasked if reasks or scope.reasking else None
+    return recall(method, questions, scope.steps, scope.limit, use_stopper=stops, revise=revise)
 
 
 def _at_once(method: Method, questions: list[str], scope: Scope) -> list[Chain]:
-    return recall_at_once(method, questions, scope.steps * scope.limit)
+    return recall_at_once(method, questions, scope.steps * scope.limit, scope.taught)
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,11 @@ KINDS = {
     "": Kind(_stepwise, lambda method, *_: True, pairs=step_pairs),
     "single": Kind(_at_once, lambda method, *_: method.has_single_pass, pairs=single_pass_pairs),
     "stopper": Kind(
-        partial(_stepwise, use_stopper=True),
+        partial(_stepwise, stops=True),
         lambda method, settings, _: method.has_stopper and settings.stopper_weight > 0,
         cut=Chain.stopped,
     ),
-    "reask": Kind(_reasked, lambda method, settings, wanted: wanted),
+    "reask": Kind(partial(_stepwise, reasks=True), lambda method, settings, wanted: wanted),
 }
 
 

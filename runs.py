@@ -1,18 +1,21 @@
 """A run folder: what it records, and how models come back out of it. See docs/formats.md."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from changes import SOURCE, changed_files
 from data import Example, Triple
 from devices import CPU, Machine, seed_everything
-from errors import UserError
-from files import read_json, read_records, read_text, write_json, write_records
+from errors import UserError, warn
+from files import read_json, read_records, stems, write_json, write_records
 from metrics import as_predictions, read_predictions, scoring_of
 from model import Bart, Encoder
 from prompter import METHODS, Method, Parts, build_bart, build_prompter
@@ -22,7 +25,7 @@ from settings import ROUNDS, SCRATCH, Recipe, Settings
 from tokenizer import Tokenizer
 from weights import KINDS, copy_tensors, load_config, read_tensors, write_tensors
 
-FORMAT = 1
+FORMAT = 2  # format 1 is the same without the fields that have a default below "trained"
 
 
 def method_class(name: str) -> type[Method]:
@@ -49,6 +52,9 @@ class Run:
     steps: int  # facts in a recalled chain
     limit: int  # tokens in a recalled fact or an answer
     trained: dict[str, int] = field(default_factory=dict)  # finished: its trainable parameters
+    sources: dict[str, dict[str, str]] = field(default_factory=dict)  # that each training ran with
+    borrowed: list[str] = field(default_factory=list)  # from another run, whatever the source
+    data_flags: dict[str, str] = field(default_factory=dict)  # where the data is, for --from
 
     @staticmethod
     def open(path: str | Path, machine: Machine = CPU) -> "Run":
@@ -57,9 +63,9 @@ class Run:
             raise UserError(f"{path} is not a run folder: it has no run.json")
         record = read_json(path / "run.json")
         try:
-            if (version := record.pop("format")) != FORMAT:
+            if (version := record.pop("format")) not in range(1, FORMAT + 1):
                 raise UserError(
-                    f"{path} has run format {version}, but this icap reads format {FORMAT}. "
+                    f"{path} has run format {version}, but this icap reads up to {FORMAT}. "
                     "Upgrade icap to open it."
                 )
             values = record.pop("settings")
@@ -113,13 +119,12 @@ class Run:
         """Those with predictions for the test split, in the table's order."""
         order = ["unprompted", *METHODS, *WITHOUT_RECALL]
         place = {family: i for i, family in enumerate(order)}
-        paths = self.path.glob("predictions/*.test.jsonl")
-        rows = [Row.parse(path.name.split(".")[0]) for path in paths]
+        rows = map(Row.parse, stems(self.path / "predictions", ".test.jsonl"))
         return sorted(rows, key=lambda row: (place.get(row.family, len(order)), str(row)))
 
     def has_answers(self, row: str) -> bool:
         path = self.predictions_path(row)
-        return path.exists() and any("answer" in record for _, record in read_records(path))
+        return path.exists() and any("answer" in r for _, r in islice(read_records(path), 1))
 
     def chains(self, row: str, split: str, examples: list[Example]) -> list[list[str]]:
         """What a row's reader reads: the oracle gold chains, PLM-QA nothing, others their own."""
@@ -138,6 +143,30 @@ class Run:
                 "Restore the file, or train again with a new --out."
             )
 
+    def unfinished(self) -> list[str]:
+        """The trainings that have a checkpoint."""
+        return stems(self.path / "checkpoints", ".pt")
+
+    def has_moved_past(self, name: str) -> bool:
+        """A later round's checkpoint holds all that the earlier rounds did."""
+        return name in ROUNDS and bool({*ROUNDS[ROUNDS.index(name) + 1 :]} & {*self.unfinished()})
+
+    def begin(self, name: str, step: int) -> None:
+        if step == 0:
+            self.sources[name] = SOURCE
+            self.write(self.save_record)
+        self.write(partial(self.rewind_log, name, step))
+
+    def warn_if_source_changed(self) -> None:
+        kept = {*self.trained, *self.unfinished()} - {*self.borrowed}
+        files = {file for n in kept for file in changed_files(self.sources.get(n, {}), SOURCE)}
+        if files:
+            warn(
+                f"{', '.join(sorted(files))} changed since {self.path} was trained, so its weights "
+                "and chains come from other code. To try the change on the same PLM, run: "
+                f"train.py --from {self.path} --out NEW. To retrain the PLM too, leave out --from."
+            )
+
     def finish(self, name: str, method: Method, save: Callable[[], None] | None = None) -> None:
         """In an order that can be cut anywhere: the weights, the record, the checkpoint."""
         self.trained[name] = sum(p.numel() for p in method.parameters() if p.requires_grad)
@@ -154,7 +183,8 @@ class Run:
         if name is None:
             self.require("enhance")
             name = self.path / "plm"
-        config = load_config(self.path / shape if name == SCRATCH else name, ("bart",))
+        stored = name in (SCRATCH, getattr(self.settings, shape))
+        config = load_config(self.path / shape if stored else name, ("bart",))
         return build_bart(name, config, self.settings)
 
     def _prompter(self, pretrained: bool) -> tuple[Encoder, Tokenizer]:
@@ -174,11 +204,11 @@ class Run:
 
     def start_of(self, name: str) -> Parts:
         """What a training starts from."""
-        seed_everything(self.settings.seed, name)
+        seed_everything(self.settings.training_seed, name)
         if name == "enhance":
             plm = self.bart(self.settings.plm)
         elif name == "oracle":  # the original weights, which have memorised no fact
-            plm = self.bart(self.settings.reader)
+            plm = self.bart(self.settings.reader, shape="reader")
         elif recipe_of(name) == "reader":
             plm = self.load("oracle").plm
         else:
@@ -187,11 +217,11 @@ class Run:
 
     def scope(self, reasking: bool = False) -> Scope:
         unprompted = cache(partial(self.load, "unprompted"))
-        return Scope(self.steps, self.limit, self.relations, unprompted, reasking)
+        return Scope(self.steps, self.limit, self.relations, unprompted, reasking, self.known())
 
     def rule(self, row: str) -> Callable[[str, Sequence[str]], str] | None:
         """What answers this row in place of a reader. PLM-QA has no chain for a rule to read."""
-        return None if row == "qa" else scoring_of(self.gold()[0]).rule
+        return None if row == "qa" else scoring_of(self.gold(1)[0]).rule
 
     def load(self, name: str) -> Method:
         """A finished training, ready for use. Needs nothing from outside the folder."""
@@ -205,25 +235,44 @@ class Run:
         return method.to(self.machine.device).eval()
 
     def save_gold(self, examples: list[Example]) -> None:
-        records = ({k: v for k, v in asdict(e).items() if k != "origin"} for e in examples)
+        records = [asdict(example) for example in examples]
+        for record in records:
+            del record["origin"]
+            if not record["aliases"]:
+                del record["aliases"]
         write_records(self.path / "test.jsonl", records)
 
-    def gold(self) -> list[Example]:
-        return [
-            Example(
-                record["question"],
-                tuple(record["facts"]),
-                record["answer"],
-                tuple(Triple(*triple) for triple in record["triples"]),
-                record["hypernym"],
-            )
-            for _, record in read_records(self.path / "test.jsonl")
-        ]
+    def gold(self, most: int | None = None) -> list[Example]:
+        path = self.path / "test.jsonl"
+        try:
+            examples = [
+                Example(
+                    record["question"],
+                    tuple(record["facts"]),
+                    record["answer"],
+                    tuple(Triple(*triple) for triple in record["triples"]),
+                    record["hypernym"],
+                    aliases=tuple(record.get("aliases", ())),
+                )
+                for _, record in islice(read_records(path), most)
+            ]
+        except (KeyError, TypeError):
+            examples = []
+        if not examples:
+            raise UserError(f"{path} is damaged. Restore it.")
+        return examples
 
     def known(self) -> dict[str, bool]:
         """Whether the enhanced PLM completes each fact exactly."""
         path = self.path / "knowledge.json"
-        return read_json(path) if path.exists() else {}
+        known = read_json(path) if path.exists() else {}
+        if not isinstance(known, dict) or not all(isinstance(v, bool) for v in known.values()):
+            raise UserError(f"{path} is damaged. Delete it, and run the training command again.")
+        return known
+
+    def taught(self) -> Collection[str]:
+        """The facts that this run enhanced its PLM on."""
+        return self.known() if self.settings.rounds else ()
 
     def log(self, entry: dict[str, Any]) -> None:
         if self.machine.is_writer:
@@ -236,12 +285,22 @@ class Run:
                 ) from None
 
     def history(self) -> list[dict[str, Any]]:
-        path = self.path / "log.jsonl"
+        path, entries = self.path / "log.jsonl", []
         # What follows the last newline is empty, or a line that was cut short.
-        lines = read_text(path).split("\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines]
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        for number, line in enumerate(lines, 1):
+            with suppress(ValueError, RecursionError):
+                match json.loads(line):
+                    case {"training": str(), "step": int(), "loss": float() | int()} as entry:
+                        entries.append(entry)
+                        continue
+            if line.strip():
+                warn(f"{path}, line {number} is damaged, and is left out of the loss curves")
+        return entries
+
+    def save_history(self, entries: Iterable[dict[str, Any]]) -> None:
+        write_records(self.path / "log.jsonl", entries)
 
     def rewind_log(self, name: str, step: int) -> None:
         """Forget the steps after the checkpoint: they are about to be taken again."""
-        kept = [e for e in self.history() if e["training"] != name or e["step"] <= step]
-        write_records(self.path / "log.jsonl", kept)
+        self.save_history(e for e in self.history() if e["training"] != name or e["step"] <= step)

@@ -51,6 +51,15 @@ class Settings:
     random_prompter: bool = False
     # For "enhance", "scatter", each method, "qa", "oracle", and "reader" (on recalled facts).
     recipes: dict[str, Recipe] = field(default_factory=dict)
+    train_seed: int | None = None
+    swap_names: bool = False
+    # For each setting that came from a flag, that flag. None where it is not known.
+    given: dict[str, str] | None = field(default=None, compare=False)
+
+    @property
+    def training_seed(self) -> int:
+        """Of initial weights, batch order and noise. `seed` alone draws the data."""
+        return self.seed if self.train_seed is None else self.train_seed
 
     def recipe(self, name: str) -> Recipe:
         """Failing its own: its method's, if it is a form of one; else enhancement's or iCAP's."""
@@ -77,8 +86,10 @@ TINY = Settings(
         "reader": Recipe(1e-3, 1, 32, min_steps=90),
     },
 )
-# (before, now): epochs that differ from an earlier release's. A run begun then keeps its own.
-TINY_EPOCHS_CHANGED = {(60, 80), (9, 4)}
+# The world's names share 48 words. Real names do not, and a reader needs more help to copy them.
+_TINY_ON_REAL_NAMES = replace(
+    TINY, swap_names=True, recipes=TINY.recipes | {"oracle": Recipe(1e-3, 2, 32, min_steps=1200)}
+)
 
 SMALL = Settings(
     preset="small",
@@ -138,11 +149,12 @@ PAPER_RECIPES = {
     },
 }
 MICRO_BATCH = {"tiny": 256, "small": 64, "paper": 32}
+TINY_EPOCHS_CHANGED = {(60, 80), (9, 4)}  # unused here; programs may import it
 
 
 def preset(name: str, dataset: str) -> Settings:
     if name == "tiny":
-        return TINY
+        return TINY if dataset == "world" else _TINY_ON_REAL_NAMES
     if name == "small":
         return replace(SMALL, sizes=SMALL_SLICE) if dataset in PAPER_RECIPES else SMALL
     recipes = PAPER_RECIPES["2wiki"] | PAPER_RECIPES.get(dataset, {})

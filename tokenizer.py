@@ -97,6 +97,11 @@ class Tokenizer:
         if self._spellings:
             write_json(folder / "spellings.json", self._spellings)
 
+    @property
+    def has_whole_words(self) -> bool:
+        """So it cannot spell a new one."""
+        return json.loads(self._description)["model"].get("type") == "WordLevel"
+
     def _encode(self, text: str) -> list[int]:
         return self.backend.encode(text, **self._options).ids
 
@@ -117,6 +122,10 @@ class Tokenizer:
             words.append(self._spellings.get(said, said))
             pieces = pieces[len(said.split()) :]
         return " ".join(words)
+
+    def word(self, token: int) -> str:
+        """To show: special tokens too."""
+        return self.backend.decode([token], skip_special_tokens=False).strip() or "(space)"
 
     def learn_spellings(self, texts: Iterable[str]) -> None:
         """Make `decode` write these texts and their words as they are written here.

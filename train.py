@@ -32,8 +32,8 @@ from devices import compile_layers as compile_layers
 from errors import explained
 from evaluate import validate
 from files import write_json
-from filler import rounds
-from flags import parse_flags
+from filler import rounds, with_names_swapped
+from flags import data_flags, parse_flags
 from model import Bart
 from prepare import locked, prepare
 from prompter import METHODS, FineTuning, Method, Parts
@@ -56,7 +56,7 @@ def optimise(
     journal: Journal | None = None,
 ) -> dict[int, float]:
     """Train whatever requires a gradient, and keep the best epoch on `valid`. Return the losses."""
-    seed, journal = method.settings.seed, journal or Journal()
+    seed, journal = method.settings.training_seed, journal or Journal()
     steps = recipe.steps(len(train), method.settings.max_steps)
     model = machine.place(method.train())
     optimizer, scaler = build_optimizer(method, machine)
@@ -132,7 +132,7 @@ def enhance_plm(
         recipe = settings.recipes[name]
         method = tuning(replace(parts, lengths=recipe.lengths), dataset)
         optimise(name, method, recipe, pairs, (), machine, journal)
-    seed_everything(settings.seed, "control")
+    seed_everything(settings.training_seed, "control")
     plm = Bart(parts.plm.config) if settings.control == "random-model" else parts.plm.cpu()
     if settings.control == "random-embedding":
         nn.init.normal_(plm.tokens.weight, std=plm.config.init_std)
@@ -149,7 +149,7 @@ def train_method(
     """A method, such as "icap" or "prefix-single", trained on its own copy of the PLM."""
     row, recipe = Row.parse(name), parts.settings.recipe(name)
     view = KINDS[row.kind].pairs or data.step_pairs
-    seed_everything(parts.settings.seed, name)
+    seed_everything(parts.settings.training_seed, name)
     parts = replace(parts, plm=deepcopy(parts.plm), lengths=recipe.lengths)
     method = METHODS[row.family](parts)
     train, valid = view(dataset.splits["train"]), view(dataset.splits["valid"])
@@ -169,6 +169,8 @@ def train_reader(
     name, parts = Row.parse(row).reader, replace(parts, plm=deepcopy(parts.plm))
     reader, recipe = FineTuning(parts), parts.settings.recipes[recipe_of(name)]
     train, valid = (data.reader_pairs(dataset.splits[s], chains[s]) for s in ("train", "valid"))
+    if parts.settings.swap_names and Row.parse(row).family != "qa":  # which reads no chain
+        train, recipe = with_names_swapped(train, dataset, recipe, parts.settings)
     optimise(name, reader, recipe, train, valid, machine, journal)
     return reader
 
@@ -250,7 +252,9 @@ def main(argv: list[str] | None = None) -> None:
             evaluate.check_reask(dataset.relations)
         with locked(args.out, machine):
             with machine.writer_first():
-                run = prepare(args.out, settings, dataset, args.method, machine)
+                run = prepare(
+                    args.out, settings, dataset, args.method, machine, args.base, data_flags(args)
+                )
             run_stages(run, dataset, args)
             if machine.is_writer:
                 result = results(run)

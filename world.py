@@ -17,6 +17,7 @@ Rumblewood Snugharrow Tumbledown Underbough Vapourvale Wobbleton Yawnford"""
 PEOPLE, FILMS, CITIES = 300, 200, 30
 HELD_OUT = 0.3
 SIZES = {"train": 3000, "valid": 200, "test": 400}
+Walk = tuple[Triple, ...]  # each fact's object is the next one's subject
 
 
 def _facts(rng: random.Random) -> list[Triple]:
@@ -35,30 +36,36 @@ def _facts(rng: random.Random) -> list[Triple]:
     return facts
 
 
-def _example(chain: tuple[Triple, ...]) -> Example:
-    phrase = chain[0].subject
-    for triple in chain[:-1]:
-        phrase = f"the {triple.relation} of {phrase}"
+def describe(chain: Walk) -> str:
+    """Where a walk ends, in words: "the father of the director of Red 2"."""
+    return "".join(f"the {fact.relation} of " for fact in reversed(chain)) + chain[0].subject
+
+
+def walks(facts: list[Triple], hops: int, rng: random.Random, most: int) -> list[Walk]:
+    """The chains of 1 to `hops` different facts, shuffled. Of each length, at most `most`."""
+    leaving: dict[str, list[Triple]] = {}
+    for fact in facts:
+        leaving.setdefault(fact.subject, []).append(fact)
+    longest: list[Walk] = [(fact,) for fact in facts]
+    chains = longest.copy() if len(facts) <= most else rng.sample(longest, most)
+    for _ in range(hops - 1):
+        ways = [
+            (chain, leaving[chain[-1].object]) for chain in longest if chain[-1].object in leaving
+        ]
+        if sum(len(onward) for _, onward in ways) > most:  # too many to list: draw some
+            ways = [(chain, [rng.choice(onward)]) for chain, onward in rng.choices(ways, k=most)]
+        steps = ((*chain, fact) for chain, onward in ways for fact in onward if fact not in chain)
+        longest = list(dict.fromkeys(steps))
+        chains += longest
+    return rng.sample(chains, len(chains))
+
+
+def _example(chain: Walk) -> Example:
+    question = f"Who is {describe(chain)}?"
     if chain[-1].relation == "place of birth":
-        question = f"Where was {phrase} born?"
-    else:
-        question = f"Who is the {chain[-1].relation} of {phrase}?"
+        question = f"Where was {describe(chain[:-1]) if chain[1:] else chain[0].subject} born?"
     facts = tuple(triple.text for triple in chain)
     return Example(question, facts, chain[-1].object, chain, origin="the built-in world")
-
-
-def _questions(facts: list[Triple], rng: random.Random) -> list[Example]:
-    """Every chain of one to three of these facts, shuffled."""
-    chains: list[tuple[Triple, ...]] = [(fact,) for fact in facts]
-    for hops in (1, 2):
-        chains += [
-            (*chain, fact)
-            for chain in chains
-            if len(chain) == hops
-            for fact in facts
-            if fact.subject == chain[-1].object and fact not in chain
-        ]
-    return [_example(chain) for chain in rng.sample(chains, len(chains))]
 
 
 def build_world(seed: int) -> Splits:
@@ -67,9 +74,10 @@ def build_world(seed: int) -> Splits:
     facts = _facts(rng)
     rng.shuffle(facts)
     cut = round(HELD_OUT * len(facts))
-    held_out, seen = _questions(facts[:cut], rng), _questions(facts[cut:], rng)
-    return {
+    held_out, seen = (walks(some, 3, rng, most=100_000) for some in (facts[:cut], facts[cut:]))
+    chains = {
         "train": seen[: SIZES["train"]],
         "valid": held_out[: SIZES["valid"]],
         "test": held_out[SIZES["valid"] :][: SIZES["test"]],
     }
+    return {split: list(map(_example, own)) for split, own in chains.items()}

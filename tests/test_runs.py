@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import statistics
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import huggingface_hub
@@ -19,6 +20,7 @@ import train
 from data import Example
 from prepare import locked
 from runs import Run
+from settings import TINY
 
 # Several epochs, dropout and filler: everything that a resumed run has to get right.
 LONGER = "--max-steps 14 --icap-batch 4 --dropout 0.1 --scatter --checkpoint-seconds 0".split()
@@ -152,12 +154,15 @@ def test_other_settings_are_refused_by_name(copied):
     assert contents(copied) == before
 
 
-def test_a_run_begun_with_an_earlier_releases_defaults_goes_on_with_the_same_command(tmp_path):
-    earlier = "--enhance-epochs 60 --enhance-min-steps 1000 --icap-epochs 9 --icap-min-steps 400"
-    smoke(tmp_path, *earlier.split(), "--stage", "enhance", "prompt")
-    recipes = Run.open(smoke(tmp_path), CPU).settings.recipes
-    assert (recipes["enhance"].epochs, recipes["icap"].epochs) == (60, 9)
-    assert "--icap-epochs was 9 and is now 4" in refusal(smoke, tmp_path, "--icap-epochs", 4)
+def test_a_run_keeps_a_default_that_has_since_changed_but_never_overrides_a_flag(
+    tmp_path, monkeypatch, capsys
+):
+    smoke(tmp_path, "--icap-batch", 4, "--stage", "enhance", "prompt")
+    monkeypatch.setitem(TINY.recipes, "icap", replace(TINY.recipes["icap"], lr=0.5))
+    smoke(tmp_path, "--icap-batch", 4, "--stage", "prompt")
+    assert "keeps the --icap-lr it began with: 0.0015, not 0.5" in capsys.readouterr().err
+    assert "--icap-lr was 0.0015" in refusal(smoke, tmp_path, "--icap-batch", 4, "--icap-lr", 0.5)
+    assert "--icap-batch was 4 and is now 32" in refusal(smoke, tmp_path)
 
 
 def test_changed_data_is_refused_but_a_resaved_file_is_not(tmp_path):
@@ -187,7 +192,7 @@ def test_missing_or_truncated_weights_are_an_error(copied):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 2}')
+    (tmp_path / "run.json").write_text('{"format": 3}')
     assert "Upgrade" in refusal(evaluate.main, [str(tmp_path)])
 
 

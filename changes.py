@@ -1,0 +1,130 @@
+"""What each training depends on: which settings, and which source files.
+
+From this come the warning about a flag with no effect, what may still change in a run that has
+begun, and what a variant can borrow. A setting is named like its flag, without the dashes.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+from prompter import FineTuning
+from rows import Row, recipe_of
+from settings import ROUNDS, SCRATCH, Recipe, Settings
+
+# Other files only store or show results, or supply data and settings, which are checked by value.
+_SOURCE_FILES = """checkpoints data evaluate fast_ops filler model prompter rows tokenizer train
+weights""".split()
+_SHAPE = {"width", "heads", "layers"}
+_TUNING = {"dropout", "freeze-embeddings"}
+_ROUNDS = {"mask", "filler", "scatter"}
+_PROMPTER = {"prompter", "projection-std", "freeze-prompter"}
+_LOOP = {"train-seed", "max-steps"}
+_OTHERS = {
+    "enhance",
+    "control",
+    "steps",
+    "reader",
+    "stopper-weight",
+    "random-prompter",
+    "swap-names",
+}
+
+
+def _fingerprint(path: Path) -> str:
+    """The same in a checkout and in an installed copy, whose imports name the package."""
+    text = path.read_text(encoding="utf-8-sig")
+    text = text.replace("from icap import ", "import ").replace("from icap.", "from ")
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+# Read at import, so that it describes the code that is running.
+SOURCE = {f"{n}.py": _fingerprint(Path(__file__).with_name(f"{n}.py")) for n in _SOURCE_FILES}
+
+
+def changed_files(source: dict[str, str], other: dict[str, str]) -> set[str]:
+    return {name for name in source.keys() & other.keys() if source[name] != other[name]}
+
+
+def _key(*words: str) -> str:
+    return "-".join(words).replace("_", "-")
+
+
+def recipe_keys(name: str) -> set[str]:
+    return {_key(name, field.name) for field in fields(Recipe)}
+
+
+def flat(settings: Settings) -> dict[str, Any]:
+    """Every setting by name, in a form in which the same meaning compares equal."""
+    values = {_key(name): value for name, value in asdict(settings).items()}
+    del values["given"]
+    for name, recipe in values.pop("recipes").items():
+        values |= {_key(name, part): value for part, value in recipe.items()}
+    for role in ("plm", "reader", "prompter"):
+        if values[role] != SCRATCH and os.path.isdir(values[role]):
+            values[role] = os.path.realpath(values[role])
+        values[role] = values[role].rstrip("/")
+    return values | {"train-seed": settings.training_seed}
+
+
+def differing(settings: Settings, other: Settings) -> dict[str, tuple[Any, Any]]:
+    """Among the settings that both have."""
+    ours, theirs = flat(settings), flat(other)
+    return {k: (ours[k], theirs[k]) for k in sorted(ours) if theirs.get(k, ours[k]) != ours[k]}
+
+
+def taking(settings: Settings, other: Settings, keys: Iterable[str]) -> Settings:
+    """`settings`, but with the other's values for these."""
+
+    def values(source: Any, *prefix: str) -> dict[str, Any]:
+        return {name: v for name, v in vars(source).items() if _key(*prefix, name) in keys}
+
+    recipes = {
+        name: replace(recipe, **values(other.recipes.get(name, recipe), name))
+        for name, recipe in settings.recipes.items()
+    }
+    return replace(settings, recipes=recipes, **values(other))
+
+
+def inputs(name: str, settings: Settings) -> set[str]:
+    """The settings that decide a training's weights or, for "recall", what else decides chains."""
+
+    def shape(model: str) -> set[str]:
+        return _SHAPE if model == SCRATCH else set()
+
+    # A setting that this file does not list, such as the data's or a new one, decides everything.
+    listed = _SHAPE | _TUNING | _ROUNDS | _PROMPTER | _LOOP | _OTHERS
+    keys = {_key(field.name) for field in fields(Settings)} - listed | shape(settings.plm)
+    if name == "recall":
+        return keys | {"steps"}
+    if name in ROUNDS:  # one PLM comes out of all the rounds
+        keys |= {"enhance", "control", "train-seed"}
+        if settings.rounds:
+            keys = keys.union(_LOOP, _TUNING, _ROUNDS, *map(recipe_keys, settings.rounds))
+        return keys if settings.filler else keys - {"enhance-lengths"}
+    keys |= _LOOP | recipe_keys(recipe_of(name))
+    if name == "oracle":
+        return keys | _TUNING | {"reader", "swap-names"}
+    if name != recipe_of(name):
+        recalling = Row.parse(name.removeprefix("reader-")).training
+        return keys.union(*(inputs(other, settings) for other in ("oracle", "recall", recalling)))
+    method = Row.parse(name).method
+    if issubclass(method, FineTuning) or method.has_prompter:
+        keys |= _TUNING
+    if method.has_prompter:
+        keys |= _PROMPTER | (shape(settings.prompter) or {"random-prompter"})
+    return (
+        keys | inputs("enhance", settings) | ({"stopper-weight"} if method.has_stopper else set())
+    )
+
+
+def conflicts(trainings: Iterable[str], old: Settings, new: Settings) -> list[str]:
+    """In words: what differs between the settings, as far as it matters to these trainings."""
+    used = {key for name in trainings for either in (old, new) for key in inputs(name, either)}
+    changed = differing(old, new)
+    if "seed" in changed:  # which is also the default of the other
+        changed.pop("train-seed", None)
+    return [f"--{k} was {was} and is now {now}" for k, (was, now) in changed.items() if k in used]

@@ -1,0 +1,219 @@
+"""Paired differences, question by question: between the rows of a run, and between runs."""
+
+import json
+from dataclasses import dataclass, replace
+from statistics import mean
+from typing import Any
+
+import metrics
+from changes import changed_files, differing
+from errors import UserError, warn
+from results import COLUMNS, combine, markdown, question_scores, results, table
+from runs import Run
+
+_Scores = dict[str, dict[str, dict[object, float]]]  # row -> metric -> question -> score
+_Differences = dict[str, dict[str, dict[str, float]]]  # row -> metric -> `metrics.difference`
+NOTE = (
+    "A win is a question with a higher score, and a loss one with a lower. An interval covers the "
+    "draw of test questions, not the luck of training: repeat a run with --train-seed to see that."
+)
+
+
+def _pooled(runs: list[Run]) -> _Scores:
+    """Of the rows that all have. A question that several runs share counts once, by its mean."""
+    each = [question_scores(run) for run in runs]
+    pooled: _Scores = {}
+    for row, own in each[0].items():
+        for metric in (m for m in own if all(m in scores.get(row, ()) for scores in each)):
+            seen: dict[object, list[float]] = {}
+            for run, scores in zip(runs, each, strict=True):
+                for i, score in enumerate(scores[row][metric]):
+                    seen.setdefault((run.checksums["test"], i), []).append(score)
+            pooled.setdefault(row, {})[metric] = {key: mean(v) for key, v in seen.items()}
+    return pooled
+
+
+def _minus(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, dict[str, float]]:
+    return {
+        metric: metrics.difference([ours[metric][q] - theirs[metric][q] for q in ours[metric]])
+        for metric in ours
+        if metric in theirs
+    }
+
+
+def _against(runs: list[Run], row: str) -> _Differences:
+    """Every other row minus this one."""
+    scores = _pooled(runs)
+    if row not in scores:
+        raise UserError(f"--against {row} is not in the table. Choose from: {', '.join(scores)}.")
+    return {other: _minus(own, scores[row]) for other, own in scores.items() if other != row}
+
+
+def _code_changed(run: Run, other: Run) -> list[str]:
+    shared = run.sources.keys() & other.sources.keys()
+    return sorted({f for n in shared for f in changed_files(run.sources[n], other.sources[n])})
+
+
+def _changed(run: Run, other: Run) -> dict[str, list[Any]]:
+    """Without the training seed, which by default follows --seed."""
+    changed = differing(
+        run.settings, replace(other.settings, train_seed=run.settings.training_seed)
+    )
+    return {f"--{key}": list(values) for key, values in changed.items()}
+
+
+def _warn_unless_repeats(runs: list[Run]) -> None:
+    """A mean and a spread make sense only over runs that differ in a seed and in nothing else."""
+    first, seeds = runs[0], {(run.settings.seed, run.settings.training_seed) for run in runs}
+    changed = {what for run in runs for what in [*_changed(first, run), *_code_changed(first, run)]}
+    if changed := changed - {"--seed"}:
+        warn(f"averaging runs that differ in {', '.join(sorted(changed))}. Did you want --compare?")
+    elif len(seeds) < len(runs):
+        warn("averaging the same run twice, which hides the spread. Did you want --compare?")
+
+
+@dataclass
+class Arm:
+    """Runs that differ only in --train-seed, and what sets them apart from the base."""
+
+    runs: list[Run]
+    scores: _Scores
+    changed: dict[str, list[Any]]
+    code_changed: list[str]
+
+    def __str__(self) -> str:
+        return " + ".join(str(run.path) for run in self.runs)
+
+    def values(self, row: str, metric: str) -> list[float]:
+        return list(self.scores[row][metric].values())
+
+
+def arms(runs: list[Run]) -> list[Arm]:
+    """The first is the base."""
+    base = runs[0]
+    groups: list[list[Run]] = []
+    for run in runs:
+        if run.checksums["test"] != base.checksums["test"]:
+            raise UserError(
+                f"{base.path} and {run.path} have different test questions, so they cannot be "
+                "paired. To repeat a run on the same data, use --train-seed, not --seed."
+            )
+        for group in groups:
+            alike = not _changed(group[0], run) and not _code_changed(group[0], run)
+            if alike and run.settings.training_seed not in _seeds(group):
+                group.append(run)
+                break
+        else:
+            groups.append([run])
+    if len(groups) == 1:  # nothing differs but the seeds, so those are what is compared
+        groups = [[run] for run in runs]
+    found = []
+    for group in groups:
+        changed, seeds = _changed(base, group[0]), [_seeds(groups[0]), _seeds(group)]
+        if seeds[0] != seeds[1]:
+            changed["--train-seed"] = [own if own[1:] else own[0] for own in seeds]
+        found.append(Arm(group, _pooled(group), changed, _code_changed(base, group[0])))
+    if unknown := [str(run.path) for run in runs if not run.sources]:
+        warn(f"{', '.join(unknown)} recorded no source, so edits to the code cannot be listed")
+    return found
+
+
+def _seeds(runs: list[Run]) -> list[int]:
+    return sorted(run.settings.training_seed for run in runs)
+
+
+def _rows(arm: Arm, base: Arm) -> _Differences:
+    shared = [row for row in arm.scores if row in base.scores]
+    return {row: _minus(arm.scores[row], base.scores[row]) for row in shared}
+
+
+def _comparison(every: list[Arm]) -> dict[str, Any]:
+    """The JSON of docs/formats.md."""
+
+    def pooled(arm: Arm) -> dict[str, list[str]]:
+        return {"pooled": [str(run.path) for run in arm.runs]} if arm.runs[1:] else {}
+
+    base, *others = every
+    entries = [
+        {"path": str(arm.runs[0].path), **pooled(arm), "changed": arm.changed}
+        | {"code_changed": arm.code_changed, "rows": _rows(arm, base)}
+        for arm in others
+    ]
+    return {"base": str(base.runs[0].path), **pooled(base), "others": entries}
+
+
+def headline(available: Any) -> list[str]:
+    """The metrics that tables of differences show: one for recall, and one for the answer."""
+    recall = [metric for metric in ("evi_r_star", "ans_r") if metric in available][:1]
+    return recall + ["em"] * ("em" in available)
+
+
+def _cells(found: dict[str, float]) -> list[str]:
+    interval = f"{found['low']:+.1f} to {found['high']:+.1f}"
+    return [f"{found['difference']:+.1f}", interval, str(found["wins"]), str(found["losses"])]
+
+
+def _against_table(differences: _Differences, row: str) -> str:
+    lines = [[f"minus {row}", "metric", "difference", "95% interval", "wins", "losses"]]
+    for other, own in differences.items():
+        lines += [[other, COLUMNS[metric], *_cells(own[metric])] for metric in headline(own)]
+    return f"{markdown(lines)}\n\n{NOTE}"
+
+
+def spelt(value: object) -> str:
+    return " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+
+
+def section(arm: Arm, base: Arm) -> tuple[str, list[list[str]], list[str]]:
+    """The heading, the table and the notes for one arm."""
+    what = [f"{flag} {spelt(old)} → {spelt(new)}" for flag, (old, new) in arm.changed.items()]
+    what += [f"edited {name}" for name in arm.code_changed]
+    heading = f"{arm}: {'; '.join(what) or 'the same'}"
+    lines = [["row", "metric", "base", "this", "difference", "95% interval", "wins", "losses"]]
+    same, notes = [], []
+    for row, own in _rows(arm, base).items():
+        if not any(found["wins"] + found["losses"] for found in own.values()):
+            same.append(row)
+            continue
+        for metric in headline(own):
+            means = (f"{metrics.percent(side.values(row, metric)):.1f}" for side in (base, arm))
+            lines.append([row, COLUMNS[metric], *means, *_cells(own[metric])])
+    if (base.runs[1:] or arm.runs[1:]) and lines[1:]:
+        row = lines[1][0]
+        metric = headline(arm.scores[row].keys() & base.scores[row].keys())[0]
+        each = (
+            ", ".join(f"{metrics.percent(question_scores(run)[row][metric]):.1f}" for run in runs)
+            for runs in (base.runs, arm.runs)
+        )
+        notes.append(
+            "{} of {} by seed: {} in the base, {} here.".format(COLUMNS[metric], row, *each)
+        )
+    if same:
+        notes.append(f"The same on every question: {', '.join(same)}.")
+    if lone := sorted(arm.scores.keys() ^ base.scores.keys()):
+        notes.append(f"Only on one side: {', '.join(lone)}.")
+    return heading, lines, notes
+
+
+def _comparison_table(every: list[Arm]) -> str:
+    base, *others = every
+    blocks = [f"Base: {base}"]
+    for heading, lines, notes in (section(arm, base) for arm in others):
+        blocks += [heading, markdown(lines) if lines[1:] else "", "\n".join(notes)]
+    return "\n\n".join(filter(None, [*blocks, NOTE]))
+
+
+def scored(runs: list[Run], against: str | None, as_json: bool) -> str:
+    """What `evaluate.py RUN …` prints."""
+    result = combine(runs) if runs[1:] else results(runs[0])
+    _warn_unless_repeats(runs)
+    if against:
+        result["against"] = _against(runs, against)
+    if as_json:
+        return json.dumps(result)
+    return table(result) + (f"\n\n{_against_table(result['against'], against)}" if against else "")
+
+
+def compared(runs: list[Run], as_json: bool) -> str:
+    """What `evaluate.py BASE OTHER … --compare` prints."""
+    return json.dumps(_comparison(arms(runs))) if as_json else _comparison_table(arms(runs))
