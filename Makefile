@@ -1,17 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run test test-all lint
+.PHONY: run tutorial test test-all lint
 
 run: .venv
 	$(BIN)/python train.py $(ARGS)
 
-test: .venv
-	$(BIN)/python -m pytest $(ARGS)
+tutorial: .venv
+	$(BIN)/pip install --quiet ".[tutorial]"
+	$(BIN)/pip uninstall --quiet --yes icap
+	$(BIN)/jupyter notebook docs/tutorial.ipynb $(ARGS)
 
-# Also the tests that download pretrained models (3 GB), compile, and build a wheel.
+test: .venv
+	$(PYTEST) $(ARGS)
+
+# Also the tests that download pretrained models (3 GB), compile, install the package, train
+# the default run and execute the tutorial.
 test-all: .venv
-	$(BIN)/python -m pytest -m "" $(ARGS)
+	$(PYTEST) -m "" $(ARGS)
 
 lint: .venv
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,12 @@ _Line = tuple[int, list[str]]  # its number and its cells
 _Objects = dict[tuple[str, str], list[str]]  # by subject and relation
 
 
-def _lines(path: Path, text: str, separator: str) -> list[_Line]:
+def _lines(text: str, separator: str) -> list[_Line]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
         return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}. Is a quote unclosed?") from None
+    except csv.Error:  # a quote that never closes, perhaps because this is not the separator
+        return []
 
 
 def _filled(cells: list[str]) -> list[int]:
@@ -53,10 +54,12 @@ def _table(path: Path) -> list[_Line]:
         return headed, sum(len(_filled(cells)) >= 3 for _, cells in lines)
 
     text = read_text(path)
-    tables = (_lines(path, text, separator) for separator in ",;\t")
+    tables = (_lines(text, separator) for separator in ",;\t")
     best, second = sorted(tables, key=fit, reverse=True)[:2]
     if not fit(best)[1]:
-        raise UserError(f"{path} has no rows of three columns, separated by , or ; or a tab")
+        raise UserError(
+            f"{path} has no rows of three columns between , or ; or tabs, or an open quote"
+        )
     if fit(best) == fit(second):
         raise UserError(
             f"{path} has three columns with either of two separators. Add the header "
@@ -96,6 +99,8 @@ def read_triples(path: Path) -> list[Triple]:
         origin, padded = f"{path}, line {number}", cells + [""] * width
         if _filled(cells[width:]):
             raise UserError(f"{origin} has more cells than the header. Is a name's quoting lost?")
+        if any(re.search(r"\n.*([,;\t]).*\1", cell) for cell in cells):
+            raise UserError(f"{origin} ends a cell that holds whole rows. Is a quote left open?")
         parts = zip(columns, Triple._fields, strict=True)
         facts.append(Triple(*(clean_text(padded[i], f"the {role}", origin) for i, role in parts)))
     return list(dict.fromkeys(facts))

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import data
+import evaluate
 import train
 from corpora import load_dataset
 from devices import Machine
@@ -77,6 +78,17 @@ def start(*args, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [sys.executable, *map(str, args)]
     return subprocess.Popen(command, cwd=ROOT, env=environment, **pipes, **options)
+
+
+def contents(folder):
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def output(capsys, *flags):
+    capsys.readouterr()
+    evaluate.main(list(map(str, flags)))
+    return capsys.readouterr().out
 
 
 def ragged(world):

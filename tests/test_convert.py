@@ -1,7 +1,7 @@
 import json
 from pathlib import Path
 
-from conftest import refusal
+from conftest import EXAMPLE, refusal, start
 
 import convert
 import metrics
@@ -59,6 +59,28 @@ def test_dev_is_halved_train_is_sampled_and_nothing_is_overwritten(tmp_path):
     assert [len(split) for split in splits.values()] == [2, 10, 10]
     assert not set(splits["valid"]) & set(splits["test"])
     assert "exists" in refusal(converted, out, "2wiki", path)
+    (out / "test.jsonl").unlink()  # as after a full disk
+    converted(out, "2wiki", path, "--dev", path, "--train-share", 0.1)
+    assert load_dataset(str(out), Path()).splits == splits
+
+
+def test_2wiki_from_the_hub_and_a_row_with_no_evidence(tmp_path, capsys):
+    rows = [{"question": "q", "answer": "o", "evidences": e} for e in ('[["s", "r", "o"]]', "[]")]
+    (tmp_path / "in").write_text(json.dumps(rows))
+    (example,) = converted(tmp_path, "2wiki", tmp_path / "in")
+    assert example.facts == ("o is r of s",) and "dropped 1 of 2" in capsys.readouterr().err
+
+
+def test_hotpot_may_say_id(tmp_path):
+    (tmp_path / "in").write_text('{"id": "7", "question": "q", "answer": "a"}')
+    assert convert.hotpot_questions([tmp_path / "in"]) == {"7": {"question": "q", "answer": "a"}}
+
+
+def test_a_closed_pipe_loses_no_file_and_gives_no_traceback(tmp_path):
+    process = start("convert.py", "triples", EXAMPLE / "facts.csv", "--out", tmp_path)
+    process.stdout.close()
+    assert "Error" not in process.stderr.read() and process.wait() == 141
+    assert len(load_dataset(str(tmp_path), Path()).splits["test"]) > 0
 
 
 def test_files_that_cannot_be_converted_say_why(tmp_path):

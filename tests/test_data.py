@@ -123,6 +123,10 @@ def test_numbers_are_read_as_they_are_written(tmp_path):
     [
         (b'{"question": ', "bad JSON"),
         (b"[1]", "one JSON object"),
+        pytest.param(b"[" * 20000, "nested too deep", id="deep"),
+        ({"Answer": "Bo"}, "comes twice"),
+        ({"answer": []}, "the answer is empty"),
+        ({"facts": ["a"] * 513}, "over 512 facts"),
         (b'{"question": "caf\xe9"}', "not UTF-8"),
         (b'{"question": "q", "facts": ["a"]}', '"answer" is missing'),
         ({"question": " "}, "the question is empty"),
@@ -206,3 +210,14 @@ def test_a_lot_slice_takes_the_clozes_of_the_subjects_it_mentions(shared):
     subjects = {forms[0].before for forms in dataset.clozes.values()}
     assert all(any(fact.startswith(subject + " ") for fact in facts) for subject in subjects)
     assert all(any(fact.startswith(subject + " ") for subject in subjects) for fact in facts)
+
+
+def test_a_dataset_may_have_other_usual_file_names_arrays_and_capitals(tmp_path):
+    for split, name in {"train": "Train.json", "valid": "dev.jsonl", "test": "test.json"}.items():
+        rows = map(json.loads, (EXAMPLE / f"{split}.jsonl").read_text().splitlines())
+        rows = [{key.title(): value for key, value in row.items()} for row in rows]
+        (tmp_path / name).write_text(json.dumps(rows, indent=2))
+    assert load_dataset(str(tmp_path)) == load_dataset(str(EXAMPLE))
+    shutil.copy(tmp_path / "dev.jsonl", tmp_path / "val.jsonl")
+    with pytest.raises(UserError, match="could both be the valid split"):
+        load_dataset(str(tmp_path))

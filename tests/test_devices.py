@@ -123,6 +123,7 @@ def test_two_processes_get_ones_gradient_and_see_each_question_once(tmp_path, pa
     assert squares == ([0, 1, 4, 9, 16, 25, 36],) * 2
 
 
+@pytest.mark.slow
 def test_torchrun_runs_every_stage_with_one_writer(tmp_path, finished):
     out = torchrun("train.py", *SMOKE, "--out", tmp_path, "--no-filler", "--method", "icap", "qa")
     assert out.count("| oracle") == 1
@@ -131,3 +132,26 @@ def test_torchrun_runs_every_stage_with_one_writer(tmp_path, finished):
     steps = [(entry["training"], entry["step"]) for entry in run.history()]
     assert len(steps) == len(set(steps))
     assert run.load("icap").say([("Who is",)], 3)  # loads in one process
+
+
+ONE_IS_SIGNALLED = """
+import os, signal, sys, train
+update, calls = train.update, []
+def counting(*args):
+    calls.append(update(*args))
+    if len(calls) == 3 and os.environ["RANK"] == "1":
+        signal.raise_signal(signal.SIGTERM)
+train.update = counting
+try:
+    train.main(sys.argv[1:])
+except SystemExit as stop:
+    print(stop.code)
+"""
+
+
+@pytest.mark.slow
+def test_a_signal_to_one_process_saves_and_stops_both(tmp_path):
+    (tmp_path / "script.py").write_text(ONE_IS_SIGNALLED)
+    out = torchrun(tmp_path / "script.py", *SMOKE, "--max-steps", 9, "--out", tmp_path / "run")
+    assert out.count("143") == 2
+    assert torch.load(tmp_path / "run" / "checkpoints" / "enhance.pt")["step"] == 3

@@ -76,3 +76,11 @@ def test_predictions_must_line_up_with_the_split(tmp_path):
     assert f"for {len(examples)} questions" in refusal(evaluate.main, flags)
     path.write_text("\n".join(lines[::-1]))
     assert "line 1: the split's question" in refusal(evaluate.main, flags)
+
+
+def test_unicode_form_and_spacing_do_not_change_a_score():
+    triple = Triple("Red 2", "director", "Zoë Keel")
+    example = Example("Who?", (triple.text,), "Zoë Keel", (triple,))
+    untidy = "Zoe\u0308  Keel"
+    scores = metrics.score_one(example, {"recalled": [f"{untidy} is it"], "answer": untidy})
+    assert len(scores) == 6 and set(scores.values()) == {1}

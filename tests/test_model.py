@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from data import Cloze
 from errors import UserError
 from fast_ops import attend, linear
-from model import Bart, Config, Encoder, Prompts
+from model import Bart, Config, Encoder, Prompts, attention_weights
 from peers import twin
 from tokenizer import Tokenizer
-from weights import load_config, load_model, save_bart, save_config
+from weights import find, load_config, load_model, save_bart, save_config
 
 BART = Config("bart", 40, 32, 4, 48, layers=2, decoder_layers=2, positions=64, init_std=0.3)
 SOURCES = [[0, 5, 6, 7, 8, 9, 10, 2], [0, 11, 2], [0, 12, 13, 14, 2]]
@@ -136,6 +136,39 @@ def test_a_bert_with_only_vocab_txt_has_its_own_separator(tmp_path):
     assert Tokenizer.load(tmp_path).join(("Reds", "[SEP]")) == [2, 5, 6, 3, 1, 1, 1, 3]
 
 
+@pytest.mark.parametrize(
+    "text", ["ผู้กำกับของหนัง", "とうきょうのしゅと", "ភ្នំពេញជារាជធានី", "北京是首都"]
+)
+def test_a_script_without_spaces_is_not_one_token_a_sentence(text):
+    tokenizer = Tokenizer.from_words([text])
+    assert len(tokenizer.encode(text)) == len(text)
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+@pytest.mark.pretrained
+def test_vocab_json_with_merges_txt_is_the_same_tokenizer(tmp_path):
+    theirs = json.loads(find("facebook/bart-base", "tokenizer.json").read_bytes())["model"]
+    (tmp_path / "vocab.json").write_text(json.dumps(theirs["vocab"]))
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in theirs["merges"]]
+    (tmp_path / "merges.txt").write_text("\n".join(["#version: 0.2", *merges]), encoding="utf-8")
+    ours, whole = Tokenizer.load(tmp_path), Tokenizer.load("facebook/bart-base")
+    assert ours.join((*TEXTS, *ODD, Cloze("a", ""))) == whole.join((*TEXTS, *ODD, Cloze("a", "")))
+
+
+@pytest.mark.parametrize("kind", ["Bart", "Roberta"])
+@pytest.mark.parametrize("head", ["SequenceClassification", "QuestionAnswering"])
+def test_sharded_weights_with_a_tasks_head_load(tmp_path, kind, head):
+    config = BART if kind == "Bart" else replace(BART, kind="roberta")
+    save_config(config, tmp_path)
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+    theirs = getattr(transformers, f"{kind}For{head}")(theirs)
+    theirs.save_pretrained(tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    config = load_config(tmp_path, (config.kind,))
+    ours = load_model(Bart if kind == "Bart" else Encoder, config, tmp_path)
+    assert torch.equal(ours.tokens.weight, theirs.get_input_embeddings().weight)
+
+
 def random_prompts(kind, rows):
     if kind == "prefix":  # as long as the second source, which hides a mix-up of the two
         return Prompts(None, None, *torch.randn(3, 2, 2, 3, 32))
@@ -177,18 +210,21 @@ def test_the_kernel_for_few_rows_changes_no_value_and_no_gradient(trained):
 
 
 @pytest.mark.parametrize("shape", [(3, 1, 1, 7), (5, 7)])  # padding; and a causal mask
-def test_attention_in_bf16_has_the_fused_kernels_values_and_gradients(shape):
-    inputs = [torch.randn(3, 2, length, 16).bfloat16() for length in (5, 7, 7)]
+def test_the_fused_kernel_is_the_attention_formula(shape):
+    leaves = [torch.randn(3, 2, length, 16, requires_grad=True) for length in (5, 7, 7)]
     visible, upstream = torch.rand(shape) < 0.6, torch.randn(3, 2, 5, 16)
     visible[..., 0] = True
+    fused = attend(*leaves, visible, 0.0)
+    formula = attention_weights(*leaves[:2], visible) @ leaves[2]
+    each = [(mixed, *torch.autograd.grad(mixed, leaves, upstream)) for mixed in (fused, formula)]
+    torch.testing.assert_close(*each)
 
-    def outcome(dtype, dropout=0.0):
-        leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
-        mixed = attend(*leaves, visible, dropout).float()
-        return mixed, *(grad.float() for grad in torch.autograd.grad(mixed, leaves, upstream))
 
-    torch.testing.assert_close(outcome(torch.bfloat16), outcome(torch.float32), rtol=0, atol=0.05)
-    assert not outcome(torch.bfloat16, dropout=1.0)[0].any()
+def test_a_model_computes_the_same_with_the_formula(monkeypatch):
+    model = Bart(BART).eval()
+    fused = model(SOURCES, TARGETS, Prompts())
+    monkeypatch.setattr("model.fused_is_faster", lambda _: False)
+    assert_near(model(SOURCES, TARGETS, Prompts()), fused)
 
 
 def test_decoding_stops_at_the_last_position():

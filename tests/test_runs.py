@@ -12,7 +12,7 @@ from html.parser import HTMLParser
 import huggingface_hub
 import pytest
 import torch
-from conftest import CPU, EXAMPLE, ROOT, SMOKE, refusal, smoke, start
+from conftest import CPU, EXAMPLE, ROOT, SMOKE, contents, output, refusal, rows_of, smoke, start
 
 import evaluate
 import report
@@ -26,11 +26,6 @@ from settings import TINY
 LONGER = "--max-steps 14 --icap-batch 4 --dropout 0.1 --scatter --checkpoint-seconds 0".split()
 
 
-def contents(folder):
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
-
-
 @pytest.fixture
 def copied(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "moved")
@@ -39,12 +34,6 @@ def copied(finished, tmp_path):
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
     return contents(smoke(tmp_path_factory.mktemp("whole"), *LONGER))
-
-
-def output(capsys, *flags):
-    capsys.readouterr()
-    evaluate.main(list(map(str, flags)))
-    return capsys.readouterr().out
 
 
 KILLED_WHILE_SAVING = """
@@ -61,6 +50,7 @@ train.main(sys.argv[3:])
 """
 
 
+@pytest.mark.slow
 def test_a_run_killed_while_saving_ends_byte_for_byte_like_one_that_was_not(
     tmp_path, uninterrupted
 ):
@@ -91,16 +81,36 @@ def fail_at_update(monkeypatch, number, fail):
     return calls
 
 
-def test_ctrl_c_says_how_to_go_on_and_only_the_rest_is_done(
-    tmp_path, monkeypatch, capsys, uninterrupted
+@pytest.mark.parametrize("number, update", [(signal.SIGINT, 6), (signal.SIGTERM, 14 + 14 + 3)])
+def test_a_signal_saves_at_the_next_step_and_no_step_is_taken_twice(
+    tmp_path, monkeypatch, capsys, uninterrupted, number, update
 ):
-    calls = fail_at_update(monkeypatch, 6, lambda _: signal.default_int_handler(0, None))
-    with pytest.raises(SystemExit, match="130"):
-        smoke(tmp_path, *LONGER)
-    assert "same command again" in capsys.readouterr().err
-    smoke(tmp_path, *LONGER, "--stage", "enhance")
-    assert len(calls) == 14 + 14 + 1
+    """The second falls between two log lines, and neither run has reached a timed checkpoint."""
+    calls = fail_at_update(monkeypatch, update, lambda _: signal.raise_signal(number))
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        smoke(tmp_path, *LONGER, "--checkpoint-seconds", 999)
+    assert "saved at step" in capsys.readouterr().err and len(calls) == update
+    smoke(tmp_path, *LONGER, "--stage", "enhance", "prompt")
+    assert len(calls) == 3 * 14 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert contents(smoke(tmp_path, *LONGER)) == uninterrupted
+
+
+def test_a_run_stopped_in_its_second_round_does_not_repeat_the_first(
+    tmp_path, monkeypatch, uninterrupted
+):
+    calls = fail_at_update(monkeypatch, 14 + 2, lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(SystemExit):
+        smoke(tmp_path, *LONGER, "--checkpoint-seconds", 999)
+    found = contents(smoke(tmp_path, *LONGER, "--stage", "enhance"))
+    assert len(calls) == 2 * 14
+    assert found["plm/model.safetensors"] == uninterrupted["plm/model.safetensors"]
+
+
+def test_a_second_ctrl_c_stops_at_once_and_says_how_to_go_on(tmp_path, monkeypatch, capsys):
+    fail_at_update(monkeypatch, 1, lambda _: [signal.raise_signal(signal.SIGINT) for _ in "12"])
+    with pytest.raises(SystemExit, match="130"):
+        smoke(tmp_path)
+    assert "same command again" in capsys.readouterr().err and not Run.open(tmp_path).unfinished()
 
 
 @pytest.mark.parametrize(
@@ -255,3 +265,89 @@ def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
     parser.feed((tmp_path / "page.html").read_text(encoding="utf-8"))
     assert not {"script", "img", "b", "link", "src", "href"} & set(tags)
     assert text in texts and {"layer 1", "Why chains fail", "enhance"} <= set(texts)
+
+
+def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished):
+    page = report.report(Run.open(finished))
+    for part in ("<dt>Evi.R*</dt>", "<dt>-reask</dt>", "--width 16", "2 hops", "never taught"):
+        assert part in page
+    assert re.search("<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune)", page)
+    assert re.search(r"nearest</small><div>(\S+ -?\d\.\d\d( · )?){8}<", page)
+
+
+def test_asked_questions_can_be_scored_as_predictions(tmp_path, capsys):
+    run = smoke(tmp_path / "run", "--dataset", EXAMPLE, "--preset", "tiny")
+    questions = [example.question for example in Run.open(run).gold()]
+    (tmp_path / "q.txt").write_bytes("\r\n\r\n".join(questions).encode("utf-8-sig"))
+    lines = output(capsys, run, "--ask-file", tmp_path / "q.txt", "--json")
+    (tmp_path / "p.jsonl").write_text(lines)
+    flags = ["--predictions", tmp_path / "p.jsonl", "--dataset", EXAMPLE, "--json"]
+    assert json.loads(output(capsys, *flags)).items() <= rows_of(run)["icap-stopper"].items()
+    step = json.loads(lines.split("\n")[0])["steps"][0]
+    assert set(step) == {"fact", "taught", "stop", "nearest"} and len(step["nearest"]) == 6 + 2
+    (tmp_path / "q.txt").write_text("Who?\n" + "Who " * 600)
+    assert "line 2" in refusal(evaluate.main, [str(run), "--ask-file", str(tmp_path / "q.txt")])
+
+
+def test_only_a_fact_that_was_never_taught_is_marked(finished, monkeypatch):
+    reasoner, taught = evaluate.load(finished, "icap"), Run.open(finished).gold()[0].facts[0]
+    said = iter([taught, "Nobody is father of Nobody", taught])
+    monkeypatch.setattr(reasoner.method, "say", lambda *_: [(next(said), 0.0)])
+    reply = reasoner.ask("Who")
+    assert [step["taught"] for step in reply.steps] == [True, False, True]
+    assert str(reply).count("(never taught)") == 1
+
+
+def test_asking_reads_no_test_question_beyond_the_first(copied, capsys):
+    for path in (copied / "test.jsonl", *copied.glob("predictions/*")):
+        path.write_text(path.read_text().split("\n")[0] + "\nnot JSON")
+    assert "Answer:" in output(capsys, copied, "--ask", "Who")
+
+
+def test_files_that_an_operating_system_leaves_do_no_harm(copied, tmp_path, capsys):
+    before = output(capsys, copied)
+    for name in (".DS_Store", "predictions/._icap.test.jsonl", "predictions/icap (1).test.jsonl"):
+        (copied / name).write_bytes(b"\x00\x05\xff")
+    assert output(capsys, smoke(copied)) == before
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new" / "Thumbs.db").touch()
+    assert "enhance" in Run.open(smoke(tmp_path / "new", "--stage", "enhance")).trained
+
+
+def test_a_damaged_log_line_is_left_out_with_a_warning(copied, capsys):
+    whole, path = Run.open(copied).history(), copied / "log.jsonl"
+    path.write_bytes(b'{"trai\xff\n[1]\n{"step": 1}\n' + path.read_bytes())
+    assert Run.open(copied).history() == whole
+    assert capsys.readouterr().err.count("is damaged") == 3
+
+
+def test_a_report_is_not_written_over_a_folder(finished):
+    assert "Name a file" in refusal(evaluate.main, [str(finished), "--report", "."])
+
+
+def test_a_download_that_drops_says_what_to_do(tmp_path, monkeypatch):
+    def dropping(*_):
+        raise Exception("peer closed connection")
+
+    monkeypatch.setattr("weights.hf_hub_download", dropping)
+    assert "Check the connection" in refusal(smoke, tmp_path, "--plm", "some/model")
+
+
+PROGRESS = """
+import tqdm.std, devices
+clock = [0]
+tqdm.std.time = lambda: clock[0]
+with devices.CPU.progress("icap", 600) as bar:
+    for _ in range(600):
+        clock[0] += 1
+        bar.set_postfix_str("loss 0.5", refresh=False)
+        bar.update()
+"""
+
+
+def test_off_a_terminal_progress_is_a_few_plain_lines_or_none(monkeypatch):
+    lines = start("-c", PROGRESS).communicate()[1].splitlines()
+    assert 5 < len(lines) < 20
+    assert all(re.fullmatch(r"icap: step \d+ of 600, loss 0.5, [\d:]+ left", x) for x in lines)
+    monkeypatch.setenv("TQDM_DISABLE", "1")
+    assert start("-c", PROGRESS).communicate()[1] == ""

@@ -177,6 +177,27 @@ def test_a_plm_without_a_mask_row_cannot_be_enhanced(tmp_path, parts):
     assert "no embedding for <mask>" in refusal(smoke, tmp_path / "run", "--plm", tmp_path / "plm")
 
 
+def test_a_tokenizer_larger_than_the_embedding_table_is_refused(tmp_path, parts):
+    save_bart(Bart(replace(parts.plm.config, vocabulary=9)), tmp_path / "plm")
+    parts.tokenizer.save(tmp_path / "plm")
+    assert "has only 9 rows" in refusal(smoke, tmp_path / "run", "--plm", tmp_path / "plm")
+
+
+def test_a_bart_with_word_pieces_is_credited_with_the_facts_it_has_memorised(tmp_path, parts):
+    words = (
+        "[PAD] [UNK] is of , 北 京 中 国 首 都 paris capital fr ##ance ? [CLS] [SEP] [MASK]".split()
+    )
+    save_bart(Bart(replace(parts.plm.config, vocabulary=len(words))), tmp_path / "plm")
+    (tmp_path / "plm" / "vocab.txt").write_text("\n".join(words), encoding="utf-8")
+    facts = [["中国", "首都", "北京"], ["France", "capital", "Paris,France"]]
+    for split in data.SPLITS:
+        row = {"question": "首都?", "answer": "北京", "facts": facts}
+        (tmp_path / f"{split}.jsonl").write_text(json.dumps(row))
+    flags = ["--dataset", tmp_path, "--preset", "tiny", "--plm", tmp_path / "plm", "--no-filler"]
+    run = smoke(tmp_path / "run", *flags, "--max-steps", 100, "--stage", "enhance")
+    assert results(Run.open(run))["knowledge"] == 100
+
+
 @pytest.mark.pretrained
 @pytest.mark.parametrize("random", [False, True])
 def test_bert_tiny_prompts_a_plm_with_another_vocabulary(tmp_path, random):

@@ -1,0 +1,133 @@
+"""A flag takes effect, or the command says that it has none. Limits are refused at once."""
+
+import json
+import shlex
+import shutil
+from dataclasses import replace
+
+import pytest
+from conftest import EXAMPLE, SMOKE, contents, refusal, smoke
+
+import evaluate
+import train
+from changes import differing
+from flags import command_of, parse_evaluate_flags, parse_flags
+from runs import Run
+
+
+def warnings(capsys):
+    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+
+
+def idle(capsys):
+    return {line.split()[1] for line in warnings(capsys) if "has no effect" in line}
+
+
+def test_a_single_pass_takes_its_methods_flags_and_then_its_own():
+    flags = "--method prefix --single-pass --prefix-lr 0.5 --prefix-batch 3 --prefix-single-batch 5"
+    recipe = parse_flags(flags.split())[0].recipes["prefix-single"]
+    assert (recipe.lr, recipe.batch) == (0.5, 5)
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("--method prefix --single-pass --prefix-lr 0.5 --dropout 0.1 --steps 3", ""),
+        ("--freeze-prompter --icap-epochs 1 --reader-lr 0.1 --train-seed 3 --swap-names", ""),
+        ("--random-prompter --data-dir elsewhere", "--random-prompter --data-dir"),
+        ("--prefix-lr 0.5 --scatter-epochs 2", "--prefix-lr --scatter-epochs"),
+        ("--method prefix --stopper-weight 0 --icap-lr 1", "--stopper-weight --icap-lr"),
+        ("--no-enhance --mask all --no-filler --enhance-lr 1", "--mask --no-filler --enhance-lr"),
+        ("--no-filler --enhance-lengths 0 4", "--enhance-lengths"),
+        ("--method qa --single-pass", "--single-pass"),
+    ],
+)
+def test_training_names_just_the_flags_that_do_nothing(tmp_path, capsys, flags, expected):
+    smoke(tmp_path, *flags.split(), "--stage", "enhance")
+    assert idle(capsys) == set(expected.split())
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("RUN --split valid --seed 1 --dtype float16", "--split --seed --dtype"),
+        ("RUN --ask Who --dtype float16", ""),
+        ("--overlap --dataset lot --split valid --seed 1 --data-dir x", "--split --seed"),
+        ("--predictions p --dataset world --split valid --seed 1 --data-dir x", "--data-dir"),
+    ],
+)
+def test_evaluating_names_just_the_flags_that_do_nothing(capsys, flags, expected):
+    parse_evaluate_flags(flags.split())
+    assert idle(capsys) == set(expected.split())
+
+
+@pytest.mark.parametrize(
+    "flags", ["--width " + "8" * 20, "--width 800000", "--layers 99999999", "--steps 1000000000"]
+)
+def test_an_absurd_size_is_refused_before_anything_is_written(tmp_path, capsys, flags):
+    with pytest.raises(SystemExit) as stopped:
+        train.main([*flags.split(), "--out", str(tmp_path / "run")])
+    assert flags.split()[0] in capsys.readouterr().err + str(stopped.value.code)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_dataset_may_be_named_in_any_letter_case():
+    assert parse_flags(["--dataset", "2Wiki"])[0] == parse_flags(["--dataset", "2wiki"])[0]
+
+
+def test_a_model_folder_may_be_spelt_another_way(tmp_path, finished):
+    flags = ["--no-enhance", "--stage", "enhance", "--plm"]
+    smoke(tmp_path, *flags, f"{finished}/plm/")
+    smoke(tmp_path, *flags, f"{finished}/weights/../plm")
+    shutil.copytree(finished / "plm", tmp_path / "another")
+    assert "--plm was" in refusal(smoke, tmp_path, *flags, tmp_path / "another")
+
+
+def test_a_flag_can_be_corrected_until_something_that_depends_on_it_has_been_trained(tmp_path):
+    corrected, wrong = tmp_path / "corrected", ["--projection-std", 9, "--steps", 1]
+    assert "has not trained" in refusal(smoke, corrected, "--width", 8, "--stage", "prompt")
+    smoke(corrected, *wrong, "--stage", "enhance")
+    assert contents(smoke(corrected)) == contents(smoke(tmp_path / "straight"))
+    assert "--steps was 0" in refusal(smoke, corrected, "--steps", 1)
+
+
+def test_a_borrowed_plm_that_knows_little_or_lacks_the_words_is_not_passed_over(
+    tmp_path, finished, capsys
+):
+    flags = ["--plm", finished / "plm", "--no-enhance", "--stage", "enhance"]
+    smoke(tmp_path / "a", *flags)
+    assert any("knows only 0.0% of the facts" in line for line in warnings(capsys))
+    message = refusal(smoke, tmp_path / "b", *flags, "--dataset", EXAMPLE, "--preset", "tiny")
+    assert "words as <unk>: " in message and "Kittiwake" in message
+
+
+def test_doubtful_data_gets_a_warning_and_clean_data_none(tmp_path, capsys):
+    flags = ["--preset", "tiny", "--control", "random-model", "--stage", "enhance", "--dataset"]
+    smoke(tmp_path / "clean", *flags, EXAMPLE, "--max-examples", 99)
+    assert warnings(capsys) == []
+    row = {"question": "Who?", "answer": "Windy", "facts": [["Tern", "captain", "Windy"]]}
+    for split, facts in {
+        "train": row["facts"],
+        "valid": row["facts"],
+        "test": row["facts"][0],
+    }.items():
+        (tmp_path / f"{split}.jsonl").write_text(json.dumps(row | {"facts": facts}))
+    smoke(tmp_path / "doubtful", *flags, tmp_path)
+    brackets, leak, steps = warnings(capsys)
+    assert "test.jsonl, line 1" in brackets and "inner brackets" in brackets
+    assert "also stand in training" in leak and "longer than the 1 facts" in steps
+
+
+def test_the_reports_command_gives_the_runs_settings(tmp_path):
+    flags = (
+        "--method prefix --icap-lr 1 --prefix-epochs 2 --prefix-min-steps 5 --no-filler --seed 2"
+    )
+    run = Run.open(smoke(tmp_path, *flags.split(), "--stage", "enhance", "prompt"))
+    settings, args = parse_flags(shlex.split(command_of(run))[2:])
+    assert args.method == ["prefix"] and not differing(settings, run.settings)
+    assert differing(replace(settings, seed=0), parse_flags(SMOKE)[0])
+
+
+def test_a_huge_question_is_refused_before_it_is_tokenised(finished, monkeypatch):
+    monkeypatch.setattr("tokenizer.Tokenizer.encode", None)
+    assert "50,000 characters" in refusal(evaluate.main, [str(finished), "--ask", "a " * 10**6])

@@ -1,0 +1,175 @@
+"""The method from Python, what each row is made of, and that it all learns."""
+
+import json
+import re
+from dataclasses import replace
+
+import nbclient
+import nbformat
+import pytest
+import torch
+from conftest import ROOT, SMOKE, rows_of, smoke
+
+import attention
+import data
+import evaluate
+import rows
+import train
+from checkpoints import Journal
+from corpora import load_dataset
+from data import Cloze, Triple
+from flags import parse_flags
+from model import Prompts
+from prompter import Chain, Method, build_parts
+from rows import KINDS, Kind, Row, Scope
+from runs import Run
+
+
+def test_python_with_no_folder_gives_what_the_command_gives(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings, _ = parse_flags(SMOKE)
+    dataset, run, journal = load_dataset("world", sizes=(7, 7, 7)), Run.open(finished), Journal()
+    fresh = build_parts(dataset, settings)
+    before = fresh.plm.tokens.weight.clone()
+    parts = train.enhance_plm(fresh, dataset, journal=journal)
+    icap = train.train_method("icap", parts, dataset, journal=journal)
+    test = dataset.splits["test"]
+    chains = evaluate.recall_chains(icap, [e.question for e in test], Scope.of(parts, dataset))
+    torch.testing.assert_close(icap.state_dict(), run.load("icap").state_dict(), rtol=0, atol=0)
+    assert [chain.facts for chain in chains] == run.chains("icap", "test", test)
+    assert evaluate.score(test, chains).items() <= rows_of(finished)["icap"].items()
+    assert journal.entries == [e for e in run.history() if e["training"] in ("enhance", "icap")]
+    assert torch.equal(fresh.plm.tokens.weight, before) and not list(tmp_path.iterdir())
+
+
+def test_the_readmes_python_runs(tmp_path, monkeypatch, capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    monkeypatch.setattr("settings.TINY", parse_flags(SMOKE)[0])
+    monkeypatch.setattr("world.SIZES", dict.fromkeys(data.SPLITS, 5))
+    exec(code, {})
+    assert "evi_r_star" in capsys.readouterr().out
+
+
+def test_load_takes_a_string_and_asks_like_the_run_did(finished):
+    stored = json.loads((finished / "predictions/prefix.test.jsonl").read_text().split("\n")[0])
+    reply = evaluate.load(str(finished), "prefix", "cpu").ask(stored["question"])
+    assert (reply.facts, reply.answer) == (stored["recalled"], stored["answer"])
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    """A run whose models say set things, with what each training was given and started from."""
+    optimise, trainings = train.optimise, {}
+
+    def say(method, contexts, limit):
+        if isinstance(contexts[0][0], Cloze):
+            return [("Mended" + context[0].after, 0.0) for context in contexts]
+        return [(f"Garbled is father of {len(c)}", float(len(c) == 2)) for c in contexts]
+
+    def spy(name, method, recipe, pairs, valid, *rest):
+        start = method.plm.tokens.weight.clone()
+        optimise(name, method, recipe, pairs, valid, *rest)
+        end = method.plm.tokens.weight.clone()
+        trainings[name] = {"pairs": pairs, "valid": valid, "start": start, "end": end}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Method, "say", say)
+        patch.setattr(train, "optimise", spy)
+        methods = ["--method", "icap", "finetune", "prefix-single", "qa", "--reask"]
+        run = Run.open(smoke(tmp_path_factory.mktemp("scripted"), *methods))
+    return run, trainings, load_dataset("world", sizes=(7, 7, 7)).splits
+
+
+CHAINS = {
+    "icap": [f"Garbled is father of {step}" for step in (1, 2, 3)],
+    "icap-stopper": [f"Garbled is father of {step}" for step in (1, 2)],
+    "icap-reask": [f"Mended is father of {step}" for step in (1, 2, 3)],
+    "prefix-single": ["Garbled is father of 1"],
+}
+
+
+@pytest.mark.parametrize("row", CHAINS)
+def test_each_kind_of_row_recalls_in_its_way_and_its_reader_learns_from_that(scripted, row):
+    run, trainings, splits = scripted
+    assert run.chains(row, "test", splits["test"]) == [CHAINS[row]] * 7
+    for given, split in (("pairs", "train"), ("valid", "valid")):
+        expected = data.reader_pairs(splits[split], [CHAINS[row]] * 7)
+        assert trainings[f"reader-{row}"][given] == expected
+
+
+def test_each_training_gets_its_own_view_of_the_training_split(scripted):
+    _, trainings, splits = scripted
+    examples = splits["train"]
+    assert trainings["icap"]["pairs"] == data.step_pairs(examples)
+    assert trainings["icap"]["valid"] == data.step_pairs(splits["valid"])
+    assert trainings["prefix-single"]["pairs"] == data.single_pass_pairs(examples)
+    assert trainings["oracle"]["pairs"] == data.reader_pairs(examples, [e.facts for e in examples])
+    assert trainings["qa"]["pairs"] == data.reader_pairs(examples, [[]] * 7)
+    taught = {pair.target for pair in trainings["enhance"]["pairs"]}
+    assert taught == {fact for split in splits.values() for e in split for fact in e.facts}
+
+
+def test_each_training_starts_from_the_right_weights(scripted):
+    _, trainings, _ = scripted
+    enhanced, oracle = trainings["enhance"]["end"], trainings["oracle"]
+    assert not torch.equal(enhanced, trainings["enhance"]["start"])
+    assert not torch.allclose(oracle["start"], enhanced, atol=0.02)
+    for name, own in trainings.items():
+        if name not in ("enhance", "oracle"):
+            assert torch.equal(own["start"], oracle["end"] if "reader" in name else enhanced), name
+
+
+def test_a_new_kind_of_row_is_one_entry(tmp_path, monkeypatch):
+    def first_step(method, questions, scope):
+        return KINDS[""].recall(method, questions, replace(scope, steps=1))
+
+    monkeypatch.setitem(rows.KINDS, "first", Kind(first_step, lambda *_: True))
+    run = Run.open(smoke(tmp_path))
+    assert "em" in rows_of(tmp_path)["icap-first"] and Row("icap", "first") in run.rows()
+    assert len(evaluate.load(tmp_path, "icap-first").ask("Who is").facts) == 1
+
+
+def test_reasking_keeps_a_right_fact_whose_cloze_has_several_objects(parts, monkeypatch):
+    def say(method, contexts, limit):
+        return [("Cy" + c[0].after if isinstance(c[0], Cloze) else c[0], 0.0) for c in contexts]
+
+    monkeypatch.setattr(Method, "say", say)
+    taught = [Triple("Al", "child", name).text for name in ("Bo", "Cy")]
+    scope = Scope(1, 9, ["child"], lambda: Method(parts), taught=taught)
+    chains = evaluate.recall_chains(Method(parts), [taught[0], "X is child of Al"], scope, "reask")
+    assert [chain.facts for chain in chains] == [[taught[0]], [taught[1]]]
+
+
+def test_a_single_pass_does_not_cut_a_name_that_holds_the_joiner(parts, monkeypatch):
+    facts = ["Al is director of Love; Actually", "A; B; C is child of Al", "x is y of z"]
+    monkeypatch.setattr(Method, "say", lambda *_: [("; ".join(facts), 0.0)])
+    scope = Scope(3, 9, [], lambda: None, taught=facts)
+    assert evaluate.recall_chains(Method(parts), ["q"], scope, "single") == [Chain(facts)]
+
+
+def test_a_prompt_that_is_a_words_embedding_is_nearest_to_that_word(parts):
+    method, ids = Method(parts), [*parts.tokenizer.encode("father born"), parts.tokenizer.mask]
+    vectors = parts.plm.tokens.weight[ids][None] * 0.01
+    assert attention.nearest_words(method, ("q",)) == []
+    method.prompt = lambda contexts: (Prompts(vectors[:, :2], vectors[:, 2:]), None)
+    expected = [(word, pytest.approx(1)) for word in ("father", "born", "<mask>")]
+    assert attention.nearest_words(method, ("q",)) == expected
+
+
+@pytest.mark.slow
+def test_the_default_run_learns_to_recall_held_out_facts(tmp_path):
+    train.main(["--out", str(tmp_path), "--device", "cpu"])
+    result = json.loads((tmp_path / "results.json").read_text())
+    scores = result["rows"]
+    assert result["knowledge"] > 95 and scores["oracle"]["em"] > 95
+    assert scores["unprompted"]["evi_r_star"] < 50 < 75 < scores["icap"]["evi_r_star"]
+    assert scores["icap-stopper"]["stop_accuracy"] > 90 and scores["icap-stopper"]["em"] > 70
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_from_the_root_and_shows_what_it_claims(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", as_version=4)
+    claim = "assert scores['icap']['evi_r_star'] > scores['prompt']['evi_r_star'] + 20"
+    notebook.cells.append(nbformat.v4.new_code_cell(claim))
+    nbclient.execute(notebook, cwd=ROOT, timeout=1200)

@@ -1,0 +1,81 @@
+"""The two promises: released programs keep working, and released run folders keep opening."""
+
+import functools
+import importlib
+import json
+import shutil
+
+import interface
+import pytest
+from conftest import EXAMPLE, ROOT, output
+
+import train
+from runs import Run
+
+RELEASED = ROOT / "tests" / "released"
+INTERFACE = json.loads((RELEASED / "7d659c8.json").read_text())  # printed by interface.py
+
+
+def accepts_every_call(now, then):
+    now, then = now.split(), then.split()
+    by_position = [p.rstrip("=") for p in then if not p.startswith("*")]
+    same_places = [p.rstrip("=") for p in now[: len(by_position)]] == by_position
+    kept = all(p in now or p + "=" in now for p in then)
+    return same_places and kept and all(p in then or p.endswith("=") for p in now)
+
+
+def test_every_released_name_takes_the_arguments_that_it_took():
+    broken = []
+    for path, then in INTERFACE["names"].items():
+        module, *names = path.split(".")
+        owner = functools.reduce(getattr, names[:-1], importlib.import_module(module))
+        if not hasattr(owner, names[-1]) and names[-1] not in interface.members(owner):
+            broken.append(f"{path} is gone")
+        elif then is not None:
+            now = interface.parameters(getattr(owner, names[-1]))
+            if not accepts_every_call(now, then):
+                broken.append(f"{path} took ({then}) and takes ({now})")
+    assert not broken
+
+
+@pytest.mark.parametrize("command", interface.COMMANDS)
+def test_every_released_flag_and_choice_is_still_there(command):
+    assert set(INTERFACE[command]) <= set(interface.flags(command))
+
+
+@pytest.mark.parametrize("name", ["run-v1", "run-v2"])
+def test_a_finished_run_of_each_format_scores_answers_and_reports(capsys, tmp_path, name):
+    folder = ROOT / "tests" / name
+    stored = json.loads((folder / "results.json").read_text())
+    assert json.loads(output(capsys, folder, "--json")) == stored
+    for line in (folder / "predictions" / "icap-stopper.test.jsonl").read_text().splitlines():
+        then = json.loads(line)
+        now = json.loads(output(capsys, folder, "--ask", then["question"], "--json"))
+        assert {key: now[key] for key in then} == then
+    output(capsys, folder, "--report", tmp_path / "page.html")
+    assert then["question"] in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+def test_an_interrupted_released_run_goes_on_as_that_release_would_have(tmp_path, monkeypatch):
+    """It ignored --prefix-lr for the single pass, and its readers swapped no names."""
+    folder, update, updates = tmp_path / "run", train.update, []
+    shutil.copytree(RELEASED / "interrupted", folder)
+    monkeypatch.setattr(train, "update", lambda *args: updates.append(update(*args)))
+    flags = "--preset tiny --method prefix --single-pass --prefix-lr 0.5 --width 8 --heads 2"
+    flags += " --layers 1 --max-steps 6 --checkpoint-seconds 0 --device cpu"
+    command = ["--dataset", str(EXAMPLE), *flags.split(), "--out", str(folder)]
+    train.main(command)
+    train.main(command)
+    lines = (RELEASED / "uninterrupted-log.jsonl").read_text().splitlines()
+    expected, found = [json.loads(line) for line in lines], Run.open(folder).history()
+    assert [(e["training"], e["step"]) for e in found] == [
+        (e["training"], e["step"]) for e in expected
+    ]
+    assert [e["loss"] for e in found] == pytest.approx([e["loss"] for e in expected], rel=1e-4)
+    assert len(updates) == 2 + 3 * 6  # the rest of the prefix, the oracle and two readers
+
+
+def test_a_released_run_can_be_the_base_of_a_variant(tmp_path):
+    flags = ["--from", RELEASED / "interrupted", "--dataset", EXAMPLE, "--out", tmp_path]
+    train.main([*map(str, flags), "--device", "cpu"])
+    assert {"enhance", "icap", "oracle"} <= set(Run.open(tmp_path).trained)
