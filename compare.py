@@ -87,6 +87,9 @@ class Arm:
     def values(self, row: str, metric: str) -> list[float]:
         return list(self.scores[row][metric].values())
 
+    def by_seed(self, row: str, metric: str) -> list[float]:
+        return [metrics.percent(question_scores(run)[row][metric]) for run in self.runs]
+
 
 def arms(runs: list[Run]) -> list[Arm]:
     """The first is the base."""
@@ -179,15 +182,10 @@ def section(arm: Arm, base: Arm) -> tuple[str, list[list[str]], list[str]]:
             means = (f"{metrics.percent(side.values(row, metric)):.1f}" for side in (base, arm))
             lines.append([row, COLUMNS[metric], *means, *_cells(own[metric])])
     if (base.runs[1:] or arm.runs[1:]) and lines[1:]:
-        row = lines[1][0]
+        row = min((line[0] for line in lines[1:]), key=lambda name: name == "unprompted")
         metric = headline(arm.scores[row].keys() & base.scores[row].keys())[0]
-        each = (
-            ", ".join(f"{metrics.percent(question_scores(run)[row][metric]):.1f}" for run in runs)
-            for runs in (base.runs, arm.runs)
-        )
-        notes.append(
-            "{} of {} by seed: {} in the base, {} here.".format(COLUMNS[metric], row, *each)
-        )
+        old, new = (", ".join(f"{v:.1f}" for v in own.by_seed(row, metric)) for own in (base, arm))
+        notes.append(f"{COLUMNS[metric]} of {row} by seed: {old} in the base, {new} here.")
     if same:
         notes.append(f"The same on every question: {', '.join(same)}.")
     if lone := sorted(arm.scores.keys() ^ base.scores.keys()):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from html import escape
+from typing import NamedTuple
 
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
@@ -26,7 +27,8 @@ mark { background: #fde8e6; color: #b3261e; font-size: .8rem; padding: 0 .3rem; 
 svg text { font-size: 10px; fill: #566 } polyline { fill: none; stroke-width: 1.3 }
 @media (max-width: 46rem) {
   body { padding: .6rem } h1 { font-size: 1.4rem } table { font-size: .72rem; width: 100% }
-  th, td { padding: .2rem .15rem; white-space: normal } .scores tr > :nth-child(2) { display: none }
+  th, td { padding: .2rem .15rem; white-space: normal }
+  .scores tr > :nth-child(2), .paired tr > :is(:nth-child(3), :nth-child(4)) { display: none }
 }
 """
 COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#854d0e", "#475569")
@@ -99,18 +101,26 @@ def curves(caption: str, lines: list[tuple[str, _Points]]) -> Html:
     return _chart(caption, f"{top:.2g}", "0", shapes)
 
 
-def intervals(caption: str, dots: list[tuple[str, str, float, float]], joined: bool) -> Html:
-    """Each dot is a colour, a label, a percentage and its margin. They stand evenly spaced."""
-    floor = max(10 * int(min(value - margin for *_, value, margin in dots) / 10), 0)
-    shapes, centres = [], []
-    for i, (colour, label, value, margin) in enumerate(dots):
-        heights = (max(value - margin, floor), value, min(value + margin, 100))
-        low, (x, y), high = (
-            _place((i + 0.5) / len(dots), (h - floor) / (100 - floor)) for h in heights
-        )
-        dot = tag(
-            "circle", tag("title", f"{value:.1f} ±{margin:.1f}"), cx=x, cy=y, r=2.5, fill=colour
-        )
-        shapes += [_line([low, high], colour), dot, _label(label, x, _BOTTOM + 13, "middle")]
+class Dot(NamedTuple):
+    colour: str
+    label: str
+    value: float  # in percent
+    margin: float
+    singles: list[float]  # of which it is the mean
+
+
+def intervals(caption: str, dots: list[Dot], joined: bool) -> Html:
+    """The dots stand evenly spaced. A ring is one of several singles."""
+    lowest = min(min(dot.value - dot.margin, *dot.singles) for dot in dots)
+    floor, shapes, centres = max(10 * int(lowest / 10), 0), [], []
+    for i, (colour, label, value, margin, singles) in enumerate(dots):
+        heights = (max(value - margin, floor), min(value + margin, 100), value, *singles)
+        shares = ((height - floor) / (100 - floor) for height in heights)
+        low, high, (x, y), *rings = (_place((i + 0.5) / len(dots), share) for share in shares)
+        title = tag("title", f"{value:.1f} ±{margin:.1f}")
+        shapes += [_line([low, high], colour), _label(label, x, _BOTTOM + 13, "middle")]
+        shapes.append(tag("circle", title, cx=x, cy=y, r=2, fill=colour))
+        for _, ring in rings if rings[1:] else ():
+            shapes.append(tag("circle", cx=x + 6, cy=ring, r=1.5, fill="none", stroke=colour))
         centres.append((x, y))
     return _chart(caption, "100", str(floor), [_line(centres, "#ccd")] * joined + shapes)

@@ -94,6 +94,8 @@ def _chain(title: str, facts: list[str], gold: Iterable[str], taught: Collection
     for i, fact in enumerate(facts):
         hit = any(_same(fact, other) for other in gold)
         item = _marked(fact, hit) if hit or i < len(gold) else tag("small", f"surplus: {fact}")
+        if facts[: i + 1].count(fact) > max(gold.count(fact), 1):
+            item = tag("small", f"repeated: {fact}")
         invented = [" ", tag("mark", "never taught")] if taught and fact not in taught else []
         items.append(tag("li", item, *invented))
     return tag("div", tag("small", title), tag("ol", *items))
@@ -260,8 +262,11 @@ def sweep(runs: list[Run], row: str | None = None) -> str:
     ]
     plots = []
     for metric in headline(set.intersection(*(set(arm.scores[row]) for arm in every))):
-        values = [(colour, label, arm.values(row, metric)) for colour, label, arm in coloured]
-        dots = [(c, label, metrics.percent(v), metrics.interval(v)) for c, label, v in values]
+        dots = []
+        for colour, label, arm in coloured:
+            values = arm.values(row, metric)
+            mean, margin = metrics.percent(values), metrics.interval(values)
+            dots.append(pages.Dot(colour, label, mean, margin, arm.by_seed(row, metric)))
         caption = f"{COLUMNS[metric]} of {row} by {flag or 'run'}, with 95% intervals"
         plots.append(pages.intervals(caption, dots, joined=bool(flag)))
     logs = [(colour, _losses(run)) for colour, _, arm in coloured for run in arm.runs]
@@ -270,10 +275,11 @@ def sweep(runs: list[Run], row: str | None = None) -> str:
         if lines and (name != "enhance" or any(line[1] != lines[0][1] for line in lines)):
             plots.append(pages.curves(f"Training loss of {name}", list(lines)))
 
-    body = [*key, tag("p"), tag("div", *plots, class_="grid wide")]
+    body = [*key, tag("p", "A ring is a single training seed." * any(a.runs[1:] for a in every))]
+    body += [tag("div", *plots, class_="grid wide")]
     body += [tag("h2", f"Paired differences from {base}"), tag("p", NOTE)]
     for heading, figures, remarks in (section(arm, base) for arm in others):
-        tables = [pages.table(figures)] if figures[1:] else []
+        tables = [pages.table(figures, "paired")] if figures[1:] else []
         body += [tag("h3", heading), *tables, tag("p", " ".join(remarks))]
     body += [tag("h2", "Rows and metrics"), _legend(cells(results(runs[0])))]
     return page(f"icap: {flag or 'a comparison'} on {runs[0].settings.dataset}", body)

@@ -86,9 +86,15 @@ TINY = Settings(
         "reader": Recipe(1e-3, 1, 32, min_steps=90),
     },
 )
-# The world's names share 48 words. Real names do not, and a reader needs more help to copy them.
+# The world's names share 48 words. Real names do not, so copying them takes longer to learn.
+_MIN_STEPS = {"enhance": 1000, "oracle": 1200, "reader": 300}  # and 800 for every method
 _TINY_ON_REAL_NAMES = replace(
-    TINY, swap_names=True, recipes=TINY.recipes | {"oracle": Recipe(1e-3, 2, 32, min_steps=1200)}
+    TINY,
+    swap_names=True,
+    recipes={
+        name: replace(recipe, min_steps=_MIN_STEPS.get(name, 800))
+        for name, recipe in TINY.recipes.items()
+    },
 )
 
 SMALL = Settings(
