@@ -98,6 +98,12 @@ LOT_WORDING = {
 }
 
 
+def _lot_answer(value: object) -> str:
+    if value not in (0, 1, "0", "1", "0.0", "1.0"):
+        raise ValueError(f"the answer is {value!r}, not 0 or 1")
+    return "yes" if value in (1, "1", "1.0") else "no"
+
+
 def lot_rows(path: Path) -> list[Row]:
     """The first fact is left as the subject alone, for `merge_hypernyms`."""
     rows, records = [], _records(path)
@@ -112,7 +118,7 @@ def lot_rows(path: Path) -> list[Row]:
             row = {
                 "question": record["phrase"],
                 "facts": [rule["subject"], f"A {fact['subject']} {verb} {fact['object']}."],
-                "answer": ("no", "yes")[int(record["answer"])],
+                "answer": _lot_answer(record["answer"]),
                 "lot_hypernym": rule["object"],
             }
         rows.append(_checked(origin, row))

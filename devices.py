@@ -42,7 +42,7 @@ class _PlainLines(tqdm):
     """For a log file: whole lines, ever further apart, down to one a minute."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if msg is None and self.n < self.total:
+        if msg is None and self.n != self.total:
             tell(str(self))
             self.mininterval: float = min(3 * self.mininterval, 60)
 

@@ -78,7 +78,7 @@ def _lower_keys(origin: str, record: object) -> dict[str, Any]:
         raise UserError(f"{origin}: each row must be one JSON object")
     lowered: dict[str, Any] = {}
     for key, value in record.items():
-        if lowered.setdefault(key.strip().lower(), value) != value:
+        if lowered.setdefault(key.strip().lower(), value) not in [value]:
             raise UserError(f'{origin}: the key "{key}" comes twice, in different letter case')
     return lowered
 

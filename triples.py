@@ -103,7 +103,19 @@ def read_triples(path: Path) -> list[Triple]:
             raise UserError(f"{origin} ends a cell that holds whole rows. Is a quote left open?")
         parts = zip(columns, Triple._fields, strict=True)
         facts.append(Triple(*(clean_text(padded[i], f"the {role}", origin) for i, role in parts)))
-    return list(dict.fromkeys(facts))
+    return list(dict.fromkeys(_in_one_case(path, facts)))
+
+
+def _in_one_case(path: Path, facts: list[Triple]) -> list[Triple]:
+    """A relation takes its commonest letter case. Two names may really differ in nothing else."""
+    names: dict[str, str] = {}
+    for name in (name for fact in facts for name in (fact.subject, fact.object)):
+        if (first := names.setdefault(name.lower(), name)) != name:
+            warn(f"{path}: names that differ in letter case stay apart, such as {first} and {name}")
+            break
+    spellings = Counter(fact.relation for fact in facts).most_common()
+    usual = {relation.lower(): relation for relation, _ in reversed(spellings)}
+    return [fact._replace(relation=usual[fact.relation.lower()]) for fact in facts]
 
 
 def _answers(chain: Walk, objects: _Objects) -> list[str]:

@@ -37,6 +37,7 @@ def test_a_table_as_spreadsheets_save_it_gives_the_same_facts(tmp_path):
     rng, path = random.Random(0), tmp_path / "facts.csv"
     for _ in range(300):
         rows = [list(fact) for fact in (*FACTS, FACTS[0])]
+        rows[1][1] = rng.choice(["captain", "Captain"])
         if rng.random() < 0.7:
             case, order = rng.choice([str.upper, str.title, " {} ".format]), rng.sample(range(4), 4)
             rows = [[*row, "a note"] for row in [list(map(case, Triple._fields)), *rows]]
