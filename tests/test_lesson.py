@@ -8,7 +8,7 @@ import nbclient
 import nbformat
 import pytest
 import torch
-from conftest import ROOT, SMOKE, rows_of, smoke
+from conftest import CPU, ROOT, SMOKE, rows_of, smoke
 
 import attention
 import data
@@ -20,9 +20,11 @@ from corpora import load_dataset
 from data import Cloze, Triple
 from flags import parse_flags
 from model import Prompts
-from prompter import Chain, Method, build_parts
+from prompter import Chain, FineTuning, Method, build_parts
+from results import predictions
 from rows import KINDS, Kind, Row, Scope
 from runs import Run
+from settings import TINY, Recipe
 
 
 def test_python_with_no_folder_gives_what_the_command_gives(finished, tmp_path, monkeypatch):
@@ -56,6 +58,47 @@ def test_load_takes_a_string_and_asks_like_the_run_did(finished):
     assert (reply.facts, reply.answer) == (stored["recalled"], stored["answer"])
 
 
+def test_training_a_method_leaves_the_plm_that_it_was_given_alone(world):
+    parts = build_parts(world, parse_flags(SMOKE)[0])
+    before = parts.plm.tokens.weight.clone()
+    assert not torch.equal(train.train_method("finetune", parts, world).plm.tokens.weight, before)
+    assert torch.equal(parts.plm.tokens.weight, before)
+
+
+def test_the_loop_clips_follows_the_schedule_and_shuffles_each_epoch(parts, world, monkeypatch):
+    method, backward, batches, steps = FineTuning(parts), train.backward, [], []
+
+    def step(optimizer):
+        (group,) = optimizer.param_groups
+        norm = torch.nn.utils.get_total_norm([p.grad for p in group["params"]])
+        steps.append((group["lr"], norm.item()))
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", step)
+    monkeypatch.setattr(train, "backward", lambda *a: batches.append(a[2]) or backward(*a))
+    train.optimise("any", method, Recipe(0.6, 3, 99), data.step_pairs(world.splits["train"]))
+    assert steps == [pytest.approx((lr, 1), rel=1e-3) for lr in (0.6, 0.4, 0.2)]
+    assert batches[0] != batches[1] and set(batches[0]) == set(batches[1])
+
+
+def test_a_valid_target_is_exact_only_if_every_token_is(parts):
+    method, word = Method(parts), parts.tokenizer.encode("father")[0]
+    parts.plm.logit_bias[0, word] = 100  # right but for the end
+    assert evaluate.validate(method, [data.Pair(("Who",), "father")], CPU)[0] == 0
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_a_reader_meets_other_names_only_if_asked(parts, world, monkeypatch, swap):
+    seen, examples = [], world.splits["train"]
+    monkeypatch.setattr(
+        train, "optimise", lambda name, method, recipe, pairs, *_: seen.extend(pairs)
+    )
+    gold = {name: [e.facts for e in split] for name, split in world.splits.items()}
+    train.train_reader(
+        "oracle", replace(parts, settings=replace(TINY, swap_names=swap)), world, gold
+    )
+    assert ({pair.target for pair in seen} > {e.answer for e in examples}) == swap
+
+
 @pytest.fixture(scope="module")
 def scripted(tmp_path_factory):
     """A run whose models say set things, with what each training was given and started from."""
@@ -64,6 +107,8 @@ def scripted(tmp_path_factory):
     def say(method, contexts, limit):
         if isinstance(contexts[0][0], Cloze):
             return [("Mended" + context[0].after, 0.0) for context in contexts]
+        if method.lengths == (0, 0):  # a reader answers with the last thing that it read
+            return [(context[-1], 0.0) for context in contexts]
         return [(f"Garbled is father of {len(c)}", float(len(c) == 2)) for c in contexts]
 
     def spy(name, method, recipe, pairs, valid, *rest):
@@ -92,13 +137,14 @@ CHAINS = {
 def test_each_kind_of_row_recalls_in_its_way_and_its_reader_learns_from_that(scripted, row):
     run, trainings, splits = scripted
     assert run.chains(row, "test", splits["test"]) == [CHAINS[row]] * 7
+    assert {p["answer"] for p in predictions(run)[row]} == {CHAINS[row][-1]}
     for given, split in (("pairs", "train"), ("valid", "valid")):
         expected = data.reader_pairs(splits[split], [CHAINS[row]] * 7)
         assert trainings[f"reader-{row}"][given] == expected
 
 
 def test_each_training_gets_its_own_view_of_the_training_split(scripted):
-    _, trainings, splits = scripted
+    run, trainings, splits = scripted
     examples = splits["train"]
     assert trainings["icap"]["pairs"] == data.step_pairs(examples)
     assert trainings["icap"]["valid"] == data.step_pairs(splits["valid"])
@@ -107,6 +153,7 @@ def test_each_training_gets_its_own_view_of_the_training_split(scripted):
     assert trainings["qa"]["pairs"] == data.reader_pairs(examples, [[]] * 7)
     taught = {pair.target for pair in trainings["enhance"]["pairs"]}
     assert taught == {fact for split in splits.values() for e in split for fact in e.facts}
+    assert run.known() == dict.fromkeys(taught, False)  # it says "Mended" for every object
 
 
 def test_each_training_starts_from_the_right_weights(scripted):
