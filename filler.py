@@ -155,6 +155,8 @@ def with_names_swapped(
                 facts[i] = Triple(subject, triple.relation, object_).text
         return Pair((question, *facts), new[pair.target])
 
-    steps = recipe.steps(len(pairs), settings.max_steps)
-    rows = [swapped(pair) for pair in islice(cycle(pairs), max(steps * recipe.batch, len(pairs)))]
-    return (rows, replace(recipe, epochs=1, min_steps=0)) if names else (pairs, recipe)
+    if not names:
+        return pairs, recipe
+    steps, batch = recipe.steps(len(pairs), settings.max_steps), min(recipe.batch, len(pairs))
+    rows = [swapped(pair) for pair in islice(cycle(pairs), max(steps * batch, len(pairs)))]
+    return rows, replace(recipe, epochs=1, batch=batch, min_steps=0)

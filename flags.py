@@ -231,7 +231,8 @@ def data_flags(args: argparse.Namespace) -> dict[str, str]:
 
 def command_of(run: Run) -> str:
     """A command that trains this run's rows with its settings."""
-    settings, words = run.settings, ["python", "train.py", "--dataset", run.settings.dataset]
+    settings = run.settings
+    words = ["python", "train.py", "--dataset", run.data_flags.get("dataset", settings.dataset)]
     defaults = preset(settings.preset, settings.dataset)
     recipes = {name: defaults.recipe(name) for name in settings.recipes}
     defaults = replace(defaults, recipes=recipes, dataset=settings.dataset, reader=settings.plm)

@@ -60,12 +60,13 @@ def _changed_data(run: Run, dataset: Dataset) -> list[str]:
 
 
 def _keeping_defaults(run: Run, settings: Settings) -> Settings:
-    """A default may change, by an upgrade or an edit. A run keeps the one that it began with."""
+    """A default may change, by an upgrade or an edit. A run keeps the one that it trained with."""
     changed, then, now = differing(run.settings, settings), run.settings.given, settings.given
     if now is None:  # not from a command line
         now = {key: key for key in differing(settings, preset(settings.preset, settings.dataset))}
     if then is not None:
-        chosen = {*then, *now}
+        used = {key for name in _started(run) for key in inputs(name, run.settings)}
+        chosen = {*then, *now, *(changed.keys() - used)}
     else:  # Format 1 does not say. It knew no swapping, and no form took its method's flags.
         chosen = set(flat(replace(settings, recipes={}))) - {"swap-names"} | {*now} & {"swap-names"}
         for name in settings.recipes:
@@ -153,15 +154,15 @@ def prepare(
     run = old or Run(path, machine, settings, checksums, dataset.relations, steps, limit)
     run = replace(run, settings=settings, steps=steps, data_flags=data_flags or run.data_flags)
     if machine.is_writer:
+        if not old:
+            _start_afresh(run, dataset)
         if not old or "reader" in differing(old.settings, settings):
             save_config(_reader_config(settings, blueprints["plm"][0]), path / "reader")
         for role in fresh if old else blueprints:
             save_config(blueprints[role][0], path / role)
             blueprints[role][1].save(path / role)
-        if not old:
-            _start_afresh(run, dataset)
-            if base:
-                borrow(base, run, methods)
+        if base and not old:
+            borrow(base, run, methods)
         run.save_record()
         run.remove_old_checkpoints()
     _warn_of_futility(run, dataset, methods, given)
@@ -172,7 +173,7 @@ def prepare(
 
 def _start_afresh(run: Run, dataset: Dataset) -> None:
     """Over whatever an attempt that trained nothing has left."""
-    for path in [run.path / "knowledge.json", *run.path.glob("predictions/*.jsonl")]:
+    for path in [run.path / "run.json", *run.path.glob("predictions/*.jsonl")]:
         path.unlink(missing_ok=True)
     run.save_gold(dataset.splits["test"])
     run.save_history([])
@@ -248,6 +249,8 @@ def _warn_of_futility(
     if not run.rule("oracle"):
         trainings.append("reader-unprompted")  # which depends on the oracle too
     used = {key for name in trainings for key in inputs(name, run.settings)}
+    if not dataset.relations:
+        used.discard("swap-names")
     for flag in sorted({*given.values()} - {given[key] for key in used & given.keys()}):
         warn(f"--{flag} has no effect: nothing that this command trains depends on it")
     if longer := sum(len(example.facts) > run.steps for example in dataset.splits["test"]):

@@ -198,6 +198,8 @@ def report(run: Run, row: str | None = None) -> str:
     ]
     settings = pages.glossary({f"--{key}": spelt(v) for key, v in flat(run.settings).items()})
     body += [tag("h2", "Command and settings"), tag("pre", command_of(run))]
+    if run.borrowed:
+        body.append(tag("p", f"Borrowed from another run with --from: {', '.join(run.borrowed)}."))
     body.append(tag("details", tag("summary", "Every setting"), settings))
     body += [tag("h2", "Loss"), tag("p", "Blue: training. Orange: the valid split.")]
     curves = [
