@@ -20,7 +20,7 @@ _SOURCE_FILES = """checkpoints data evaluate fast_ops filler model prompter rows
 weights""".split()
 _SHAPE = {"width", "heads", "layers"}
 _TUNING = {"dropout", "freeze-embeddings"}
-_ROUNDS = {"mask", "filler", "scatter"}
+_ROUNDS = {"mask", "filler", "respell", "scatter"}
 _PROMPTER = {"prompter", "projection-std", "freeze-prompter"}
 _LOOP = {"train-seed", "max-steps"}
 _OTHERS = {
@@ -31,6 +31,7 @@ _OTHERS = {
     "stopper-weight",
     "random-prompter",
     "swap-names",
+    "extra-questions",
 }
 
 
@@ -104,10 +105,10 @@ def inputs(name: str, settings: Settings) -> set[str]:
         keys |= {"enhance", "control", "train-seed"}
         if settings.rounds:
             keys = keys.union(_LOOP, _TUNING, _ROUNDS, *map(recipe_keys, settings.rounds))
-        return keys if settings.filler else keys - {"enhance-lengths"}
+        return keys - {"respell-lengths", *([] if settings.filler else ["enhance-lengths"])}
     keys |= _LOOP | recipe_keys(recipe_of(name))
     if name == "oracle":
-        return keys | _TUNING | {"reader", "swap-names"}
+        return keys | _TUNING | {"reader", "swap-names", "extra-questions"}
     if name != recipe_of(name):
         recalling = Row.parse(name.removeprefix("reader-")).training
         return keys.union(*(inputs(other, settings) for other in ("oracle", "recall", recalling)))
@@ -116,6 +117,8 @@ def inputs(name: str, settings: Settings) -> set[str]:
         keys |= _TUNING
     if method.has_prompter:
         keys |= _PROMPTER | (shape(settings.prompter) or {"random-prompter"})
+    if method.writes_clozes:
+        keys = keys - {"projection-std"} | {"extra-questions"}
     return (
         keys | inputs("enhance", settings) | ({"stopper-weight"} if method.has_stopper else set())
     )

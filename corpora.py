@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from data import (
     Splits,
     Triple,
     clozes_of,
+    extra_questions,
     parse_triple,
     take,
 )
@@ -216,17 +217,29 @@ def load_split(name: str, split: str, data_dir: Path, seed: int) -> list[Example
 
 
 def load_dataset(
-    name: str, data_dir: Path = Path("data"), seed: int = 0, sizes: Sequence[int] = (0, 0, 0)
+    name: str,
+    data_dir: Path = Path("data"),
+    seed: int = 0,
+    sizes: Sequence[int] = (0, 0, 0),
+    extra: int = 0,
 ) -> Dataset:
     name = built_in(name) or name
-    splits = take({split: load_split(name, split, data_dir, seed) for split in SPLITS}, sizes, seed)
+    whole = {split: load_split(name, split, data_dir, seed) for split in SPLITS}
+    splits = take(whole, sizes, seed)
     asked = {example.question.lower() for example in splits["train"]}
     seen = [example for example in splits["test"] if example.question.lower() in asked]
     _warn_of(seen, "are test questions that also stand in training, which flatters the scores")
     if name in CORPORA:
-        return Dataset(splits, CORPORA[name].clozes(data_dir, splits), CORPORA[name].steps)
-    dataset = Dataset(splits, clozes_of(splits), max(len(e.facts) for e in splits["train"]))
+        dataset = Dataset(splits, CORPORA[name].clozes(data_dir, splits), CORPORA[name].steps)
+    else:
+        dataset = Dataset(splits, clozes_of(splits), max(len(e.facts) for e in splits["train"]))
     for example in dataset.examples:
         if bool(example.hypernym) != bool(splits["train"][0].hypernym):
             raise UserError(f"{example.origin}: either every row has lot_hypernym or none has")
-    return dataset
+    usable = extra_questions(whole["train"], dataset, seed) if extra else []
+    if len(usable) < extra:
+        raise UserError(
+            f"--extra-questions {extra} is too many: {len(usable)} training questions lie outside "
+            "the slice (--sizes) and share no fact with its valid and test questions"
+        )
+    return replace(dataset, extra=usable[:extra])

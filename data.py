@@ -89,6 +89,8 @@ class Dataset:
     splits: Splits
     clozes: Clozes  # what the PLM is to memorise
     steps: int  # how many facts every iterative method recalls
+    # More training questions, for what never runs the PLM. So their facts need not be memorised.
+    extra: list[Example] = field(default_factory=list)
 
     @property
     def examples(self) -> list[Example]:
@@ -141,6 +143,19 @@ def take(splits: Splits, sizes: Sequence[int], seed: int) -> Splits:
         random.Random(f"{seed} {name}").shuffle(order)
         sliced[name] = [splits[name][i] for i in sorted(order[: size or None])]
     return sliced
+
+
+def extra_questions(pool: list[Example], dataset: Dataset, seed: int) -> list[Example]:
+    """Those of the pool that are not in the dataset and share no fact with its valid or test."""
+    asked, relations = {example.question for example in dataset.examples}, set(dataset.relations)
+    held_out = {fact for s in SPLITS[1:] for example in dataset.splits[s] for fact in example.facts}
+    return [
+        example
+        for example in random.Random(f"{seed} extra").sample(pool, len(pool))
+        if example.question not in asked
+        and held_out.isdisjoint(example.facts)
+        and relations.issuperset(triple.relation for triple in example.triples)
+    ]
 
 
 class Pair(NamedTuple):

@@ -72,7 +72,7 @@ def validate(method: Method, pairs: Sequence[Pair], machine: Machine) -> tuple[f
 
     def check(piece: list[Pair]) -> list[tuple[bool, float, int]]:
         loss, _, hits = method(piece)
-        rows = hits.cpu().split([len(method.tokenizer.encode(p.target)) + 1 for p in piece])
+        rows = hits.cpu().split([method.size(pair) for pair in piece])
         share = loss.item() / len(piece)
         return [(bool(row.all()), share, len(row)) for row in rows]
 

@@ -6,6 +6,7 @@ question or a chain, only loose words, and facts and names drawn at random.
 """
 
 import random
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -125,10 +126,37 @@ class ScatterTuning(NoisyTuning):
         return [bos, *filler(self.words, 2), *cloze, *rest, eos]
 
 
+def respellings(name: str) -> list[str]:
+    """As another text might have it: in Title Case, without its "(film)", without a middle word."""
+    words = (bare := re.sub(r" \([^()]*\)$", "", name)).split()
+    shorter = [" ".join([words[0], *words[2:]])] if len(words) == 3 else []
+    return list(dict.fromkeys([name.title(), bare, *shorter]))
+
+
+class RespellTuning(FineTuning):
+    """A PLM that knows a fact of "Crimen a las tres" may not know one of "Crimen A Las Tres"."""
+
+    def __init__(self, parts: Parts, dataset: Dataset) -> None:
+        super().__init__(parts)
+        triples = {triple for example in dataset.examples for triple in example.triples}
+        self.others: dict[object, list[Cloze]] = {}
+        for triple in triples:
+            names = [n for n in respellings(triple.subject) if not self.tokenizer.unknown_words(n)]
+            self.others[triple.clozes[-1]] = [triple._replace(subject=n).clozes[-1] for n in names]
+        for clozes in self.others.values():  # a spelling that is some subject's own stays its own
+            clozes[:] = [cloze for cloze in clozes if cloze not in self.others]
+
+    def source(self, context: Context) -> list[int]:
+        others = self.others.get(context[0])
+        if others and random.random() < 0.75:  # its own spelling stays known
+            context = (random.choice(others),)
+        return super().source(context)
+
+
 def rounds(settings: Settings) -> dict[str, Callable[[Parts, Dataset], FineTuning]]:
     """The rounds of enhancement, and what builds the method of each."""
     first = FillerTuning if settings.filler else lambda parts, dataset: FineTuning(parts)
-    methods = {"enhance": first, "scatter": ScatterTuning}
+    methods = {"enhance": first, "respell": RespellTuning, "scatter": ScatterTuning}
     return {name: methods[name] for name in settings.rounds}
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from changes import differing
 from corpora import CORPORA, MOST_STEPS, built_in
-from data import SPLITS
+from data import SPLITS, Dataset
 from errors import UserError, warn, warn_if_given
 from prompter import METHODS, FineTuning
 from rows import KINDS, WITHOUT_RECALL, Row
@@ -77,9 +77,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--single-pass", action="store_true", help="each method says the whole chain at once")
     add("--reask", action="store_true", help="add a NAME-reask row for each iterative method")
     add("--stage", nargs="+", type=str.lower, choices=STAGES, default=STAGES, help="run just these")
+    add("--read-rows", nargs="+", metavar="ROW", help="train readers only for these and the oracle")
 
     add = parser.add_argument_group("size").add_argument
     add("--sizes", type=count, nargs=3, metavar="N", help="train, valid, test questions; 0: all")
+    add("--extra-questions", type=count, metavar="N", help="for the pointer and the oracle reader")
     add("--max-examples", type=positive, metavar="N", help="at most N questions in each split")
     add("--max-steps", type=positive, metavar="N", help="at most N updates in each training")
 
@@ -97,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--enhance", action=switch, help="make the PLM memorise the facts first")
     add("--mask", choices=["object", "all"], help="which elements enhancement masks")
     add("--filler", action=switch, help="bury each cloze in random words during enhancement")
+    add("--respell", action=switch, help="then go on with subjects spelt in other ways")
     add("--scatter", action=switch, help="then go on with each subject moved among other names")
     add("--control", choices=["random-model", "random-embedding"], help="reset the enhanced PLM")
     add("--steps", type=number(int, 1, MOST_STEPS + 1), help="facts to recall for each question")
@@ -117,7 +120,8 @@ def _parser() -> argparse.ArgumentParser:
         add(f"--{name}-epochs", type=positive, help=argparse.SUPPRESS)
         add(f"--{name}-min-steps", type=count, help=argparse.SUPPRESS)
         add(f"--{name}-batch", type=positive, help=argparse.SUPPRESS)
-        if name in ROUNDS or Row.parse(name).method is not FineTuning:
+        method = Row.parse(name).method
+        if name in ROUNDS or not (method is FineTuning or method.writes_clozes):
             add(f"--{name}-lengths", type=count, nargs=2, help=argparse.SUPPRESS)
 
     add_device_flags(parser)
@@ -215,11 +219,25 @@ def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
     args.method = _methods(args)
     if args.reask and not set(args.method) & set(METHODS):
         raise UserError("--reask works between the steps of a chain; name an iterative method")
+    if args.reask and all(METHODS[name].writes_clozes for name in METHODS.keys() & args.method):
+        warn("--reask has no effect: the PLM already sees nothing but a cloze")
     seeds = f"-seed{settings.seed}" * bool(settings.seed)
     seeds += f"-train-seed{settings.train_seed}" * (settings.training_seed != settings.seed)
     args.out = args.out or Path("runs", settings.dataset + seeds)
     args.micro_batch = args.micro_batch or MICRO_BATCH[settings.preset]
     return settings, args
+
+
+def methods_for(dataset: Dataset, args: argparse.Namespace) -> list[str]:
+    """`--method all` leaves out what the data cannot have. Named, such a method is refused."""
+    free = [e for e in (*dataset.examples, *dataset.extra) if len(e.triples) < len(e.facts)]
+    unfit = [name for name in args.method if free and Row.parse(name).method.writes_clozes]
+    if unfit and not args.all_rows:
+        raise UserError(
+            f"--method {unfit[0]} learns each fact's subject and relation, but {free[0].origin} "
+            "has a free-form sentence, not a triple"
+        )
+    return [name for name in args.method if name not in unfit]
 
 
 def data_flags(args: argparse.Namespace) -> dict[str, str]:

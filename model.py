@@ -275,6 +275,11 @@ class Encoder(nn.Module):
         states = self.encoder(x + self.token_types.weight[0], rows, keep=rows.between(0, 1 + L))
         return states.view(B, 1 + L, -1)
 
+    def read(self, ids: Ids) -> Tensor:
+        """With no slots. Return every token's state, and zeros for padding: [B, T, D]."""
+        x, rows = embed(self.tokens, ids, None)
+        return rows.pad(self.encoder(x + self.token_types.weight[0], rows))
+
 
 class Bart(nn.Module):
     logit_bias: Tensor

@@ -30,7 +30,7 @@ _LITTER = r"(?i)\.ds_store|\._|\.directory|thumbs\.db|desktop\.ini"  # left by f
 
 def _check_lengths(dataset: Dataset, role: str, blueprint: Blueprint, prompts: int) -> None:
     config, tokenizer = blueprint
-    for example in dataset.examples:
+    for example in (*dataset.examples, *dataset.extra):
         length = len(tokenizer.join((example.question, *example.facts)))
         what = "the question and its facts"
         if (answer := len(tokenizer.encode(example.answer)) + 2) > length:

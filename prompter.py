@@ -2,7 +2,8 @@
 
 A question q needs the facts c_1 ... c_n, which a frozen PLM has memorised. At step j a method
 sees the context (q, c_1 ... c_(j-1)) and supplies prompts that make the PLM say c_j. The
-baselines use the same prompts at every step. iCAP writes new ones from the context.
+baselines use the same prompts at every step. iCAP writes new ones from the context, and so
+does our pointer, in words.
 
 Shapes: B batch, Le and Ld encoder and decoder prompt lengths, D PLM width, d prompter width.
 """
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from data import Context, Dataset, Pair, parse_triple, split_chains
+from data import Cloze, Context, Dataset, Pair, Triple, parse_triple, split_chains
 from devices import seed_everything
 from fast_ops import send
 from model import Bart, Config, Encoder, Prompts
@@ -35,6 +36,7 @@ class Parts:
     settings: Settings
     lengths: tuple[int, int]  # Le, Ld
     load_prompter: Callable[[], tuple[Encoder, Tokenizer]]
+    relations: Sequence[str] = ()
 
 
 class Method(nn.Module):
@@ -43,6 +45,7 @@ class Method(nn.Module):
     has_single_pass = True  # can also be trained to say the whole chain at once
     has_prompter = False  # calls parts.load_prompter
     has_stopper = False
+    writes_clozes = False  # in words, in place of prompt vectors; it needs triples
 
     def __init__(self, parts: Parts) -> None:
         super().__init__()
@@ -59,6 +62,10 @@ class Method(nn.Module):
 
     def fits(self, context: Context) -> bool:
         return len(self.tokenizer.join(context)) + self.lengths[0] <= self.plm.config.positions
+
+    def size(self, pair: Pair) -> int:
+        """How many predictions `forward` makes for this row: the target's tokens, and </s>."""
+        return len(self.tokenizer.encode(pair.target)) + 1
 
     def forward(self, pairs: list[Pair]) -> tuple[Tensor, Tensor, Tensor]:
         """The PLM's loss summed over tokens, the stopper's over rows, and each token's hit."""
@@ -242,11 +249,74 @@ class FineTuning(Method):
         self.plm.tokens.requires_grad_(not self.settings.freeze_embeddings)
 
 
+class Pointer(Method):
+    """iCAP's sibling, which writes words: "<mask> is RELATION of SUBJECT". Not in the paper.
+
+    It picks the relation and points at the subject in the context, and the PLM sees just that
+    cloze. It is told both for each training step, so its training never runs the PLM.
+    """
+
+    has_single_pass = False
+    has_prompter = has_stopper = writes_clozes = True
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.prompter, self.prompter_tokenizer = parts.load_prompter()
+        self.relations, d = list(parts.relations), self.prompter.config.width
+        self.relation, self.stopper = nn.Linear(d, len(self.relations)), nn.Linear(d, 2)
+        self.ends = nn.Linear(d, 2)
+
+    def scores(self, contexts: list[Context]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Of the relation [B, R], the subject's first and last token [B, T], the stopper [B, 2]."""
+        states = self.prompter.read(
+            [self.prompter_tokenizer.join(c) for c in contexts]
+        )  # [B, T, d]
+        padding = ~states.any(2, keepdim=True)
+        first, last = self.ends(states).masked_fill(padding, -torch.inf).unbind(2)
+        return self.relation(states[:, 0]), first, last, self.stopper(states[:, 0])
+
+    def size(self, pair: Pair) -> int:
+        return 3
+
+    def forward(self, pairs: list[Pair]) -> tuple[Tensor, Tensor, Tensor]:
+        labels = []
+        for context, target, last in pairs:
+            triple = parse_triple(target, self.relations)
+            assert triple, "the pointer learns only from triples"
+            span = self.prompter_tokenizer.mention(triple.subject, context)
+            labels.append((self.relations.index(triple.relation), *span, last))
+        scores = self.scores([pair.context for pair in pairs])
+        gold = send(torch.tensor(labels), scores[0].device).T
+        losses = [F.cross_entropy(s, g, reduction="sum") for s, g in zip(scores, gold, strict=True)]
+        hits = torch.stack([score.argmax(1) for score in scores[:3]]) == gold[:3]
+        return losses[0] + losses[1] + losses[2], losses[3], hits.T.flatten()
+
+    @torch.no_grad()
+    def point(self, contexts: list[Context]) -> list[tuple[Cloze, float]]:
+        """For each context: the cloze, and the probability that this step is the last."""
+        written, scores = [], (score.float().cpu() for score in self.scores(contexts))
+        for context, relation, first, last, stop in zip(contexts, *scores, strict=True):
+            subject = self.prompter_tokenizer.best_span(context, first.tolist(), last.tolist())
+            cloze = Triple(subject, self.relations[relation.argmax()], "").clozes[-1]
+            written.append((cloze, stop.softmax(0)[1].item()))
+        return written
+
+    def say(self, contexts: list[Context], limit: int) -> list[tuple[str, float]]:
+        clozes, stops = zip(*self.point(contexts), strict=True)
+        said = super().say([(cloze,) for cloze in clozes], limit)
+        return [(fact, stop) for (fact, _), stop in zip(said, stops, strict=True)]
+
+    def fits(self, context: Context) -> bool:
+        length = len(self.prompter_tokenizer.join(context))
+        return super().fits(context) and length <= self.prompter.config.positions
+
+
 METHODS: dict[str, type[Method]] = {
     "icap": ICap,
     "prompt": PromptTuning,
     "prefix": PrefixTuning,
     "finetune": FineTuning,
+    "pointer": Pointer,
 }
 
 
@@ -260,7 +330,7 @@ def build_parts(dataset: Dataset, settings: Settings) -> Parts:
     config, tokenizer = blueprint("plm", dataset, settings)
     seed_everything(settings.training_seed, "enhance")
     plm = build_bart(settings.plm, config, settings)
-    return Parts(plm, tokenizer, settings, (0, 0), load_prompter)
+    return Parts(plm, tokenizer, settings, (0, 0), load_prompter, dataset.relations)
 
 
 def blueprint(role: str, dataset: Dataset, settings: Settings) -> tuple[Config, Tokenizer]:

@@ -17,7 +17,7 @@ from pages import COLOURS, page
 from pages import STYLE as STYLE
 from pages import Html as Html
 from pages import tag as tag
-from prompter import ICap, Method
+from prompter import ICap, Method, Pointer
 from results import COLUMNS, cells, notes, predictions, results, showcase
 from rows import KINDS, Row
 from runs import Run
@@ -29,6 +29,7 @@ _MEANINGS = {
     "prompt": "Prompt-Tuning: the same prompt vectors at every step.",
     "prefix": "Prefix-Tuning: the same extra keys and values in every layer, at every step.",
     "finetune": "No prompt; the PLM itself is trained to recall.",
+    "pointer": "A prompter writes a cloze: it picks a relation and points at a subject.",
     "qa": "The PLM is trained to answer with no chain.",
     "oracle": "The reader on gold chains: the ceiling of answering.",
     "-single": "The whole chain in one pass, not a fact at a time.",
@@ -145,6 +146,9 @@ def _picture(method: Method, question: str, facts: list[str]) -> list[Html]:
     for step, fact in enumerate(facts):
         context = (question, *facts[:step])
         inside = _layers(method, context) if isinstance(method, ICap) else []
+        if isinstance(method, Pointer):
+            cloze = "<mask>".join(method.point([context])[0][0])
+            inside.append(tag("div", tag("small", "asked"), tag("div", cloze), class_="layer"))
         if nearest := nearest_words(method, context):
             words = " · ".join(f"{word} {cosine:.2f}" for word, cosine in nearest)
             inside.append(tag("div", tag("small", "nearest"), tag("div", words), class_="layer"))
@@ -222,6 +226,8 @@ def report(run: Run, row: str | None = None) -> str:
         "heads and slots, without special tokens. The last line has each prompt vector's nearest "
         "word among the PLM's embeddings, with the cosine: the encoder's, then the decoder's."
     )
+    if method.writes_clozes:
+        legend = "The cloze that the pointer wrote is all that the PLM sees."
     body.append(tag("h2", "What the prompter attends to, and what it writes"))
     body += [tag("p", legend if pictures else f"{row} has no prompt vectors."), *pictures]
 

@@ -54,6 +54,8 @@ def results(run: Run) -> Results:
         parameters[row] = run.trained.get(Row.parse(row).training, 0)
     known = list(run.known().values())
     knowledge = {"knowledge": metrics.percent(known)} if known else {}
+    if run.settings.extra_questions:
+        knowledge["extra_questions"] = run.settings.extra_questions
     return knowledge | {"rows": rows, "intervals": intervals, "parameters": parameters}
 
 
@@ -72,8 +74,9 @@ def combine(runs: list[Run]) -> Results:
             tell(f"{row} is left out: not every run has it")
     parameters = {row: each[0]["parameters"][row] for row in rows}
     combined = {"runs": len(runs), "rows": rows, "std": spread, "parameters": parameters}
-    if all("knowledge" in result for result in each):
-        combined["knowledge"] = statistics.mean(result["knowledge"] for result in each)
+    for key in ("knowledge", "extra_questions"):
+        if all(key in result for result in each):
+            combined[key] = statistics.mean(result[key] for result in each)
     return combined
 
 
@@ -92,6 +95,12 @@ def notes(result: Results) -> list[str]:
     if "knowledge" in result:
         lines.append(
             f"Knowledge: the PLM completes {result['knowledge']:.1f}% of the facts exactly."
+        )
+    if "extra_questions" in result:
+        had = [row for row in result["rows"] if Row.parse(row).method.writes_clozes]
+        lines.append(
+            f"{result['extra_questions']:,} extra questions trained {', '.join([*had, 'oracle'])}, "
+            "and every row's reader starts from the oracle."
         )
     for row, scores in result["rows"].items():
         if "stop_accuracy" in scores:
@@ -190,6 +199,8 @@ class Reply:
             details = [f"stop probability {step['stop']:.2f}"] if "stop" in step else []
             if "attended" in step:
                 details.append(f"most attended: {', '.join(step['attended'])}")
+            if "cloze" in step:
+                details.append(f"asked: {step['cloze']}")
             if "nearest" in step:
                 details.append(f"prompts nearest to: {closest(step['nearest'])}")
             lines += [f"     {'; '.join(details)}"] if details else []

@@ -73,7 +73,10 @@ KINDS = {
         lambda method, settings, _: method.has_stopper and settings.stopper_weight > 0,
         cut=Chain.stopped,
     ),
-    "reask": Kind(partial(_stepwise, reasks=True), lambda method, settings, wanted: wanted),
+    "reask": Kind(
+        partial(_stepwise, reasks=True),
+        lambda method, _, wanted: wanted and not method.writes_clozes,
+    ),
 }
 
 

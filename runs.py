@@ -200,6 +200,7 @@ class Run:
             self.settings,
             recipe.lengths if recipe else (0, 0),
             lambda: self._prompter(pretrained),
+            self.relations,
         )
 
     def start_of(self, name: str) -> Parts:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 SCRATCH = "scratch"  # in place of a model's name: random weights, and a tokenizer of words
-ROUNDS = ("enhance", "scatter")  # of enhancement, in order; each has a switch of the same name
+ROUNDS = ("enhance", "respell", "scatter")  # of enhancement, in order; each has its own switch
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,12 @@ class Settings:
     stopper_weight: float = 0.1
     freeze_prompter: bool = False
     random_prompter: bool = False
-    # For "enhance", "scatter", each method, "qa", "oracle", and "reader" (on recalled facts).
+    # For each round, each method, "qa", "oracle", and "reader" (on recalled facts).
     recipes: dict[str, Recipe] = field(default_factory=dict)
     train_seed: int | None = None
     swap_names: bool = False
+    respell: bool = False
+    extra_questions: int = 0
     # For each setting that came from a flag, that flag. None where it is not known.
     given: dict[str, str] | None = field(default=None, compare=False)
 
@@ -77,17 +79,24 @@ TINY = Settings(
     projection_std=0.06,  # a prompter from scratch learns to copy names sooner with loud prompts
     recipes={
         "enhance": Recipe(3e-3, 80, 64, (0, 2), min_steps=1000),
+        "respell": Recipe(1e-3, 10, 64),
         "icap": Recipe(1.5e-3, 4, 32, (6, 2), min_steps=400),
         "prompt": Recipe(0.25, 5, 32, (6, 2), min_steps=400),
         "prefix": Recipe(0.25, 5, 32, (10, 10), min_steps=400),
         "finetune": Recipe(2e-4, 5, 32, min_steps=400),
+        "pointer": Recipe(1.5e-3, 4, 32, min_steps=400),
         "qa": Recipe(2e-4, 5, 32, min_steps=400),
         "oracle": Recipe(1e-3, 2, 32, min_steps=180),
         "reader": Recipe(1e-3, 1, 32, min_steps=90),
     },
 )
 # The world's names share 48 words. Real names do not, so copying them takes longer to learn.
-_MIN_STEPS = {"enhance": 1000, "oracle": 1200, "reader": 300}  # and 800 for every method
+_MIN_STEPS = {
+    "enhance": 1000,
+    "respell": 0,
+    "oracle": 1200,
+    "reader": 300,
+}  # and 800 for every method
 _TINY_ON_REAL_NAMES = replace(
     TINY,
     swap_names=True,
@@ -106,11 +115,13 @@ SMALL = Settings(
     scatter=True,
     recipes={
         "enhance": Recipe(2e-4, 11, 16),
+        "respell": Recipe(1e-4, 3, 16),
         "scatter": Recipe(1.5e-4, 4, 16, (0, 2)),
         "icap": Recipe(1e-4, 6, 8, (6, 2)),
         "prompt": Recipe(2e-2, 3, 8, (10, 4)),
         "prefix": Recipe(3e-2, 3, 8, (10, 10)),
         "finetune": Recipe(4e-5, 3, 8),
+        "pointer": Recipe(1e-4, 1, 8, min_steps=360),
         "qa": Recipe(4e-5, 3, 8),
         "oracle": Recipe(1e-4, 3, 8),
         "reader": Recipe(4e-5, 1, 8),
@@ -165,4 +176,5 @@ def preset(name: str, dataset: str) -> Settings:
         return replace(SMALL, sizes=SMALL_SLICE) if dataset in PAPER_RECIPES else SMALL
     recipes = PAPER_RECIPES["2wiki"] | PAPER_RECIPES.get(dataset, {})
     ours = {"prefix": recipes["prompt"], "reader": recipes["oracle"]}
+    ours |= {name: SMALL.recipes[name] for name in ("respell", "pointer")}
     return replace(PAPER, recipes=recipes | ours)

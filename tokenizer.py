@@ -6,8 +6,9 @@ A tokenizer is described here as the JSON of `tokenizer.json`, version 1.0. Ever
 
 import json
 from collections.abc import Iterable
+from difflib import SequenceMatcher
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import regex
 import tokenizers
@@ -25,6 +26,14 @@ _UNSPACED = "".join(rf"\p{{{script}}}" for script in _SCRIPTS.split())
 # A word, a sign or one character of those scripts, with the space before it; or one more space.
 WORD = rf" ?(?:(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}_])+|\S)|\s"
 _SHOWN_WORD = rf"[^\s{_UNSPACED}]+|\X(?<!\s)"  # with its punctuation
+_LONGEST_SPAN = 25  # words and signs
+
+
+class _Located(NamedTuple):
+    text: str  # with the space before it
+    part: int  # of the context
+    first: int  # token
+    last: int
 
 
 class Tokenizer:
@@ -159,6 +168,41 @@ class Tokenizer:
             words.append((word[0].strip(), range(start, stop)))
             start = stop
         return words
+
+    def _locate(self, context: Context) -> list[_Located]:
+        """Each word or sign of the context, and where its tokens stand in `join(context)`."""
+        located, start = [], 1
+        for part, text in enumerate(map(str, context)):
+            for word, (_, own) in zip(
+                regex.findall(WORD, text), self.words(text, WORD), strict=True
+            ):
+                last = start + own.stop - 1  # a sign may lie inside the token before it
+                located.append(_Located(word, part, min(start + own.start, last), last))
+            start += len(self.encode(text)) + len(self.separator)
+        return located
+
+    def mention(self, name: str, context: Context) -> tuple[int, int]:
+        """The first and last token of a name's last mention in `join(context)`, in any letter case.
+
+        Failing that, of the longest stretch that the two share; failing that, of <s>.
+        """
+        words = self._locate(context)[::-1]
+        ours = [word.text.strip().lower() for word in words]
+        theirs = [word.strip().lower() for word in regex.findall(WORD, name)[::-1]]
+        i, _, size = SequenceMatcher(None, ours, theirs, autojunk=False).find_longest_match()
+        return (words[i + size - 1].first, words[i].last) if size else (0, 0)
+
+    def best_span(self, context: Context, first: list[float], last: list[float]) -> str:
+        """The whole words, within one part, whose first and last token score best together."""
+        words = self._locate(context)
+        spans = (
+            words[i : j + 1]
+            for i in range(len(words))
+            for j in range(i, min(i + _LONGEST_SPAN, len(words)))
+            if words[i].part == words[j].part
+        )
+        best = max(spans, key=lambda span: first[span[0].first] + last[span[-1].last])
+        return "".join(word.text for word in best).strip()
 
     def unknown_words(self, text: str) -> list[str]:
         ids = self.encode(text)

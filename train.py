@@ -29,11 +29,11 @@ from corpora import load_dataset
 from data import Dataset, Pair
 from devices import CPU, Machine, seed_everything
 from devices import compile_layers as compile_layers
-from errors import explained
+from errors import UserError, explained
 from evaluate import validate
 from files import write_json
 from filler import rounds, with_names_swapped
-from flags import data_flags, parse_flags
+from flags import data_flags, methods_for, parse_flags
 from model import Bart
 from prepare import locked, prepare
 from prompter import METHODS, FineTuning, Method, Parts
@@ -87,7 +87,7 @@ def backward(
     The loss is a mean over the *whole* batch's tokens, so it does not matter how the batch is
     divided among micro-batches and processes. DDP averages, hence the factor `processes`.
     """
-    tokens = sum(len(method.tokenizer.encode(pair.target)) + 1 for pair in batch)
+    tokens = sum(map(method.size, batch))
     mine = batch[machine.rank :: machine.processes]
     # A process with no rows must still join the exchange of gradients: it adds zero.
     weight = machine.processes if mine else 0
@@ -152,8 +152,8 @@ def train_method(
     seed_everything(parts.settings.training_seed, name)
     parts = replace(parts, plm=deepcopy(parts.plm), lengths=recipe.lengths)
     method = METHODS[row.family](parts)
-    train, valid = view(dataset.splits["train"]), view(dataset.splits["valid"])
-    optimise(name, method, recipe, train, valid, machine, journal)
+    train = view(dataset.splits["train"] + (dataset.extra if method.writes_clozes else []))
+    optimise(name, method, recipe, train, view(dataset.splits["valid"]), machine, journal)
     return method
 
 
@@ -169,6 +169,8 @@ def train_reader(
     name, parts = Row.parse(row).reader, replace(parts, plm=deepcopy(parts.plm))
     reader, recipe = FineTuning(parts), parts.settings.recipes[recipe_of(name)]
     train, valid = (data.reader_pairs(dataset.splits[s], chains[s]) for s in ("train", "valid"))
+    if row == "oracle":
+        train += data.reader_pairs(dataset.extra, [example.facts for example in dataset.extra])
     if parts.settings.swap_names and Row.parse(row).family != "qa":  # which reads no chain
         train, recipe = with_names_swapped(train, dataset, recipe, parts.settings)
     optimise(name, reader, recipe, train, valid, machine, journal)
@@ -230,6 +232,9 @@ def recall_rows(run: Run, methods: list[str], reask: bool) -> list[str]:
 def run_stages(run: Run, dataset: Dataset, args: argparse.Namespace) -> None:
     methods = [name for name in args.method if Row.parse(name).recalls]
     rows = recall_rows(run, methods, args.reask or (args.all_rows and bool(run.relations)))
+    wanted = getattr(args, "read_rows", None) or [*rows, "qa"]
+    if unknown := {*wanted} - {*rows, "qa", "oracle"}:
+        raise UserError(f"--read-rows has no {min(unknown)}. Choose from: {', '.join(rows)}.")
     if "enhance" in args.stage:
         enhance(run, dataset)
     for name in methods if "prompt" in args.stage else ():
@@ -238,7 +243,8 @@ def run_stages(run: Run, dataset: Dataset, args: argparse.Namespace) -> None:
         recall(run, dataset, row)
     if "read" in args.stage:
         for row in ["oracle", *rows, *(["qa"] if "qa" in args.method else [])]:
-            read(run, dataset, row)
+            if row == "oracle" or row in wanted:
+                read(run, dataset, row)
 
 
 @explained("Interrupted. Run the same command again to go on from the last checkpoint.")
@@ -247,7 +253,9 @@ def main(argv: list[str] | None = None) -> None:
     speed = {key: getattr(args, key) for key in ("micro_batch", "compile", "checkpoint_seconds")}
     with devices.start(args.device, args.dtype, **speed) as machine:
         with machine.writer_first():  # which downloads the data
-            dataset = load_dataset(args.dataset, args.data_dir, settings.seed, settings.sizes)
+            slicing = settings.seed, settings.sizes, settings.extra_questions
+            dataset = load_dataset(args.dataset, args.data_dir, *slicing)
+        args.method = methods_for(dataset, args)
         if args.reask:
             evaluate.check_reask(dataset.relations)
         with locked(args.out, machine):

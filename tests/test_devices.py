@@ -1,6 +1,7 @@
 """Precisions, compiling, CUDA, and two processes."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,9 +19,10 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 @pytest.mark.parametrize("name", list(METHODS))
 def test_a_training_step_never_reads_a_value_back_from_the_device(parts, world, name):
     """Tensors on the meta device have no values, so any read would raise."""
-    method = METHODS[name](parts).to("meta")
+    method = METHODS[name](replace(parts, relations=world.relations)).to("meta")
+    pairs = data.step_pairs(world.splits["train"])[:8]
     optimizer = torch.optim.AdamW([p for p in method.parameters() if p.requires_grad])
-    loss = train.backward(method, method, ragged(world), Machine(torch.device("meta")), NO_SCALER)
+    loss = train.backward(method, method, pairs, Machine(torch.device("meta")), NO_SCALER)
     train.update(optimizer, NO_SCALER, 0.1)
     assert loss.is_meta and optimizer.state
 
@@ -108,6 +110,7 @@ with devices.start("cpu", None, micro_batch=2) as machine:
 """
 
 
+@pytest.mark.slow
 def test_two_processes_get_ones_gradient_and_see_each_question_once(tmp_path, parts, world):
     method, expected = ICap(parts), []
     batches = [ragged(world)[:7], ragged(world)[:1]]  # the second leaves one process idle
@@ -125,7 +128,9 @@ def test_two_processes_get_ones_gradient_and_see_each_question_once(tmp_path, pa
 
 @pytest.mark.slow
 def test_torchrun_runs_every_stage_with_one_writer(tmp_path, finished):
-    out = torchrun("train.py", *SMOKE, "--out", tmp_path, "--no-filler", "--method", "icap", "qa")
+    out = torchrun(
+        "train.py", *SMOKE, "--out", tmp_path, "--no-filler", "--method", "icap", "qa", "pointer"
+    )
     assert out.count("| oracle") == 1
     assert {row["n"] for row in rows_of(tmp_path).values()} == {7}
     run = Run.open(tmp_path, CPU)

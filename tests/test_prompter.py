@@ -41,6 +41,7 @@ def test_trainable_parameters_follow_the_formulas(finished):
         "icap": V * D + D + encoder + sum(lengths["icap"]) * D + D * D + stopper,
         "prompt": sum(lengths["prompt"]) * D,
         "prefix": 2 * D * (2 * lengths["prefix"][0] + lengths["prefix"][1]),
+        "pointer": V * D + D + encoder + (D + 1) * (len(run.relations) + 2 + 2),
         "finetune": bart,
         "qa": bart,
         "oracle": bart,

@@ -271,7 +271,7 @@ def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished):
     page = report.report(Run.open(finished))
     for part in ("<dt>Evi.R*</dt>", "<dt>-reask</dt>", "--width 16", "2 hops", "never taught"):
         assert part in page
-    assert re.search("<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune)", page)
+    assert re.search("<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune|pointer)", page)
     assert re.search(r"nearest</small><div>(\S+ -?\d\.\d\d( · )?){8}<", page)
 
 

@@ -23,7 +23,8 @@ from weights import save_bart
 ROWS = {"unprompted", "icap", "icap-stopper", "qa", "oracle"} | {
     name + form for name in ("prompt", "prefix", "finetune") for form in ("", "-single")
 }
-REASKED = {f"{name}-reask" for name in METHODS}
+REASKED = {f"{name}-reask" for name in METHODS if name != "pointer"}
+ON_TRIPLES = REASKED | {"pointer", "pointer-stopper"}
 
 
 def test_accumulation_gives_the_whole_batchs_gradient(parts, world):
@@ -92,7 +93,7 @@ def test_a_scattered_source_has_the_cue_and_then_the_subject(parts, world):
 
 
 def test_the_world_gets_every_row(finished):
-    assert set(rows_of(finished)) == ROWS | REASKED
+    assert set(rows_of(finished)) == ROWS | ON_TRIPLES
     assert set(rows_of(finished)["qa"]) == {"n", "em", "f1"}
     assert "stop_accuracy" in rows_of(finished)["icap-stopper"]
 
@@ -108,7 +109,7 @@ def test_the_world_gets_every_row(finished):
 def test_every_method_runs_on_each_of_the_papers_datasets(shared, tmp_path, name, metrics):
     flags = ["--dataset", name, "--data-dir", shared / "data", "--preset", "tiny", "--scatter"]
     rows = rows_of(smoke(tmp_path / "run", *flags, "--method", "all", "--max-examples", 3))
-    assert set(rows) == ROWS | (REASKED if name == "2wiki" else set())
+    assert set(rows) == ROWS | (ON_TRIPLES if name == "2wiki" else set())
     assert set(rows["icap"]) == {"n", *metrics.split()}
     if name != "2wiki":
         assert "not triples" in refusal(smoke, tmp_path / "other", *flags, "--reask")

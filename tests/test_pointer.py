@@ -1,0 +1,101 @@
+"""The pointer, its extra questions, and enhancement with other spellings."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import EXAMPLE, contents, output, refusal, rows_of, smoke
+
+import data
+import evaluate
+import train
+from corpora import load_dataset
+from data import Dataset, Example, Triple
+from filler import RespellTuning, respellings
+from prompter import Pointer
+from runs import Run
+from settings import Recipe
+from tokenizer import Tokenizer
+
+CONTEXT = ("Who is Red Two (Film)?", "Al Bo is director of Red two (film)", "x is y of Cy")
+
+
+@pytest.mark.parametrize(
+    "name", ["words", pytest.param("distilbert/distilroberta-base", marks=pytest.mark.pretrained)]
+)
+@pytest.mark.parametrize(
+    "subject, found",
+    [("Red Two (Film)", "Red two (film)"), ("Al Bo (actor)", "Al Bo"), ("cy", "Cy")],
+)
+def test_a_subjects_label_is_its_last_mention_and_decodes_to_it(name, subject, found):
+    tokenizer = Tokenizer.from_words(CONTEXT) if name == "words" else Tokenizer.load(name)
+    span, ids = tokenizer.mention(subject, CONTEXT), tokenizer.join(CONTEXT)
+    assert tokenizer.decode(ids[span[0] : span[1] + 1]) == found
+    assert tokenizer.best_span(CONTEXT, *torch.eye(len(ids))[list(span)].tolist()) == found
+    assert tokenizer.mention("Nobody", CONTEXT) == (0, 0)
+
+
+def test_the_pointer_learns_without_the_plm_and_shows_it_only_the_cloze(parts, world, monkeypatch):
+    method, examples = Pointer(replace(parts, relations=world.relations)), world.splits["train"][:6]
+    pairs, seen = data.step_pairs(examples), []
+    monkeypatch.setattr(method.plm, "encode", None)
+    train.optimise("pointer", method, Recipe(1e-2, 150, 32), pairs)
+    monkeypatch.setattr(method.plm, "generate", lambda ids, *_: seen.extend(ids) or ids)
+    said = method.say([pair.context for pair in pairs], 9)
+    assert seen == [parts.tokenizer.join((t.clozes[-1],)) for e in examples for t in e.triples]
+    assert [stop > 0.5 for _, stop in said] == [pair.last for pair in pairs]
+
+
+def test_asking_and_the_report_show_the_cloze(finished, capsys, tmp_path):
+    assert "asked: <mask> is " in output(capsys, finished, "--ask", "Who is", "--row", "pointer")
+    output(capsys, finished, "--report", tmp_path / "page", "--row", "pointer-stopper")
+    assert "&lt;mask&gt; is " in (tmp_path / "page").read_text(encoding="utf-8")
+
+
+def test_free_form_facts_are_refused_with_the_reason(tmp_path):
+    for split in data.SPLITS:
+        row = {"question": split, "answer": "a", "facts": ["A sentence."]}
+        (tmp_path / f"{split}.jsonl").write_text(json.dumps(row))
+    flags = ["--dataset", tmp_path, "--preset", "tiny", "--method", "pointer"]
+    assert "train.jsonl, line 1 has a free-form" in refusal(smoke, tmp_path / "run", *flags)
+
+
+def test_extra_questions_share_no_fact_with_valid_or_test(shared):
+    plain, dataset = (
+        load_dataset("2wiki", shared / "data", 0, (200, 400, 1000), n) for n in (0, 9000)
+    )
+    held_out = {f for split in ("valid", "test") for e in dataset.splits[split] for f in e.facts}
+    assert len(dataset.extra) == 9000 and replace(dataset, extra=[]) == plain
+    assert not any(held_out & {*e.facts} for e in dataset.extra)
+    assert not {*dataset.extra} & {*dataset.examples}
+
+
+def test_extra_questions_teach_just_the_pointer_and_the_oracle(tmp_path, finished, capsys):
+    flags = ["--method", "icap", "pointer", "--extra-questions", 20, "--read-rows", "pointer"]
+    ours, theirs = contents(smoke(tmp_path, *flags)), contents(finished)
+    trained = {name for name in ours if name.endswith(".safetensors")}
+    same = {name for name in trained if ours[name] == theirs[name]}
+    assert same == {"plm/model.safetensors", "weights/icap.safetensors"} and len(trained) == 5
+    assert "20 extra questions trained pointer, pointer-stopper, oracle" in capsys.readouterr().out
+    assert {row for row, own in rows_of(tmp_path).items() if "em" in own} == {"pointer", "oracle"}
+    assert evaluate.load(tmp_path, "icap").ask("Who").answer is None
+
+
+def test_more_extra_questions_than_there_are_and_an_unknown_row_are_refused(tmp_path):
+    flags = ["--dataset", EXAMPLE, "--preset", "tiny", "--extra-questions", 99]
+    assert "is too many" in refusal(smoke, tmp_path, *flags)
+    assert "has no icop" in refusal(smoke, tmp_path, "--read-rows", "icop")
+    assert not Run.open(tmp_path).trained
+
+
+def test_respelling_varies_a_subject_but_never_into_another_one(parts):
+    assert respellings("Ann van Dyke (poet)") == ["Ann Van Dyke (Poet)", "Ann van Dyke", "Ann Dyke"]
+    triples = (Triple("Red (film)", "r", "a"), Triple("Red", "r", "b"))
+    splits = {"train": [Example("q", tuple(t.text for t in triples), "a", triples)]}
+    tokenizer = Tokenizer.from_words(["a b is r of Red (film) (Film)"])
+    method = RespellTuning(replace(parts, tokenizer=tokenizer), Dataset(splits, {}, 1))
+    random.seed(0)
+    shown = {tokenizer.decode(method.source((triples[0].clozes[-1],))) for _ in range(50)}
+    assert shown == {"is r of Red (film)", "is r of Red (Film)"}
