@@ -112,16 +112,19 @@ def inputs(name: str, settings: Settings) -> set[str]:
     if name != recipe_of(name):
         recalling = Row.parse(name.removeprefix("reader-")).training
         return keys.union(*(inputs(other, settings) for other in ("oracle", "recall", recalling)))
-    method = Row.parse(name).method
+    row = Row.parse(name)
+    method = row.method
     if issubclass(method, FineTuning) or method.has_prompter:
         keys |= _TUNING
     if method.has_prompter:
         keys |= _PROMPTER | (shape(settings.prompter) or {"random-prompter"})
     if method.writes_clozes:
         keys = keys - {"projection-std"} | {"extra-questions"}
-    return (
-        keys | inputs("enhance", settings) | ({"stopper-weight"} if method.has_stopper else set())
-    )
+    if method.has_stopper:
+        keys |= {"stopper-weight"}
+    if row.recalls and not row.kind:  # its contexts have facts
+        keys |= {"swap-names"}
+    return keys | inputs("enhance", settings)
 
 
 def conflicts(trainings: Iterable[str], old: Settings, new: Settings) -> list[str]:

@@ -1,4 +1,4 @@
-"""Noise in training, so that a prompt can reach what the PLM memorises, and a reader copies.
+"""Noise in training, so that a prompt can reach what the PLM memorises, and models copy names.
 
 A PLM that has met each fact only as one bare cloze knows it only in that form. Under a prompt it
 gets something else: odd vectors, then a question, then other facts. The noise never shows a
@@ -18,7 +18,7 @@ from torch import Tensor
 from data import Cloze, Context, Dataset, Pair, Triple, parse_triple
 from fast_ops import send
 from model import Prompts
-from prompter import FineTuning, Parts
+from prompter import FineTuning, Method, Parts
 from settings import Recipe, Settings
 
 
@@ -161,29 +161,39 @@ def rounds(settings: Settings) -> dict[str, Callable[[Parts, Dataset], FineTunin
 
 
 def with_names_swapped(
-    pairs: list[Pair], dataset: Dataset, recipe: Recipe, settings: Settings
+    pairs: list[Pair], dataset: Dataset, recipe: Recipe, method: Method
 ) -> tuple[list[Pair], Recipe]:
-    """A reader's whole training as one epoch, in which no row has the same names twice.
+    """A whole training as one epoch, in which the names that could be learnt by heart vary.
 
     A reader from scratch learns its answers by heart, and cannot say a name that was never one.
-    If each chain's objects are other names every time, all that is left to learn is copying.
+    So a chain's objects are other names every time, and all that is left to learn is copying.
+    A prompter learns a later step's fact by heart from the question's subject, and never looks
+    at the name just recalled. So there it is the question's subject that varies.
     """
-    rng, names, relations = random.Random(settings.training_seed), dataset.names, dataset.relations
+    settings, names, relations = method.settings, dataset.names, dataset.relations
+    rng = random.Random(settings.training_seed)
     triple_of = cache(lambda fact: parse_triple(fact, relations))
+
+    def swappable(question: str, chain: list[Triple], target: str) -> list[str]:
+        if triple_of(target):  # a step of recall
+            return [t.subject for t in chain if t.subject in question and t.subject not in target]
+        objects = [t.object for t in chain if t.object not in question]
+        return objects if target in objects else []  # or the answer may hang on what they are
 
     def swapped(pair: Pair) -> Pair:
         question, *facts = map(str, pair.context)
-        triples = [triple_of(fact) for fact in facts]
-        new = {t.object: rng.choice(names) for t in triples if t and t.object not in question}
-        if pair.target not in new:  # then the answer may hang on what the objects are
-            return pair
-        for i, triple in enumerate(triples):
+        chain = [triple for triple in map(triple_of, facts) if triple]
+        new = {name: rng.choice(names) for name in swappable(question, chain, pair.target)}
+        for name in [name for name in new if name in question]:
+            question = new[name].join(question.rsplit(name, 1))
+        for i, triple in enumerate(map(triple_of, facts)):
             if triple:
                 subject, object_ = (new.get(name, name) for name in (triple.subject, triple.object))
                 facts[i] = Triple(subject, triple.relation, object_).text
-        return Pair((question, *facts), new[pair.target])
+        other = Pair((question, *facts), new.get(pair.target, pair.target), pair.last)
+        return other if method.fits(other.context) else pair
 
-    if not names:
+    if not (settings.swap_names and names and any(pair.context[1:] for pair in pairs)):
         return pairs, recipe
     steps, batch = recipe.steps(len(pairs), settings.max_steps), min(recipe.batch, len(pairs))
     rows = [swapped(pair) for pair in islice(cycle(pairs), max(steps * batch, len(pairs)))]

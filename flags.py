@@ -106,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--projection-std", type=number(float, 0), help="of iCAP's projection at the start")
     add("--stopper-weight", type=number(float, 0), help="of the stopper's loss; 0: no stopper row")
     add("--freeze-prompter", action=switch, help="train only the slots, projection and stopper")
-    add("--swap-names", action=switch, help="train readers on chains with their objects replaced")
+    add("--swap-names", action=switch, help="vary the names that models would learn by heart")
     add("--random-prompter", action=switch, help="keep the prompter's shape but not its weights")
 
     add = parser.add_argument_group(

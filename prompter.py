@@ -268,9 +268,8 @@ class Pointer(Method):
 
     def scores(self, contexts: list[Context]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Of the relation [B, R], the subject's first and last token [B, T], the stopper [B, 2]."""
-        states = self.prompter.read(
-            [self.prompter_tokenizer.join(c) for c in contexts]
-        )  # [B, T, d]
+        ids = [self.prompter_tokenizer.join(context) for context in contexts]
+        states = self.prompter.read(ids)  # [B, T, d]
         padding = ~states.any(2, keepdim=True)
         first, last = self.ends(states).masked_fill(padding, -torch.inf).unbind(2)
         return self.relation(states[:, 0]), first, last, self.stopper(states[:, 0])

@@ -91,12 +91,7 @@ TINY = Settings(
     },
 )
 # The world's names share 48 words. Real names do not, so copying them takes longer to learn.
-_MIN_STEPS = {
-    "enhance": 1000,
-    "respell": 0,
-    "oracle": 1200,
-    "reader": 300,
-}  # and 800 for every method
+_MIN_STEPS = {"enhance": 1000, "respell": 0, "oracle": 1200, "reader": 300}  # a method: 800
 _TINY_ON_REAL_NAMES = replace(
     TINY,
     swap_names=True,

@@ -153,6 +153,7 @@ def train_method(
     parts = replace(parts, plm=deepcopy(parts.plm), lengths=recipe.lengths)
     method = METHODS[row.family](parts)
     train = view(dataset.splits["train"] + (dataset.extra if method.writes_clozes else []))
+    train, recipe = with_names_swapped(train, dataset, recipe, method)
     optimise(name, method, recipe, train, view(dataset.splits["valid"]), machine, journal)
     return method
 
@@ -171,8 +172,7 @@ def train_reader(
     train, valid = (data.reader_pairs(dataset.splits[s], chains[s]) for s in ("train", "valid"))
     if row == "oracle":
         train += data.reader_pairs(dataset.extra, [example.facts for example in dataset.extra])
-    if parts.settings.swap_names and Row.parse(row).family != "qa":  # which reads no chain
-        train, recipe = with_names_swapped(train, dataset, recipe, parts.settings)
+    train, recipe = with_names_swapped(train, dataset, recipe, reader)
     optimise(name, reader, recipe, train, valid, machine, journal)
     return reader
 

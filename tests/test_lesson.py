@@ -87,16 +87,18 @@ def test_a_valid_target_is_exact_only_if_every_token_is(parts):
 
 
 @pytest.mark.parametrize("swap", [False, True])
-def test_a_reader_meets_other_names_only_if_asked(parts, world, monkeypatch, swap):
+def test_a_reader_and_a_method_meet_other_names_only_if_asked(parts, world, monkeypatch, swap):
     seen, examples = [], world.splits["train"]
     monkeypatch.setattr(
         train, "optimise", lambda name, method, recipe, pairs, *_: seen.extend(pairs)
     )
     gold = {name: [e.facts for e in split] for name, split in world.splits.items()}
-    train.train_reader(
-        "oracle", replace(parts, settings=replace(TINY, swap_names=swap)), world, gold
-    )
+    parts = replace(parts, settings=replace(TINY, swap_names=swap))
+    train.train_reader("oracle", parts, world, gold)
     assert ({pair.target for pair in seen} > {e.answer for e in examples}) == swap
+    seen.clear()
+    train.train_method("icap", parts, world)
+    assert ({pair.context[0] for pair in seen} > {e.question for e in examples}) == swap
 
 
 @pytest.fixture(scope="module")

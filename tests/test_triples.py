@@ -17,6 +17,7 @@ from corpora import load_dataset
 from data import Triple
 from errors import UserError
 from filler import with_names_swapped
+from prompter import Method, build_parts
 from settings import Recipe, Settings
 from triples import dataset_rows, read_triples
 
@@ -123,11 +124,38 @@ def test_the_first_of_several_answers_is_trained_on_and_the_best_match_scores(tm
     assert scores == {"ans_r": 1, "ans_r_hat": 1, "em": 1, "f1": 1}
 
 
-def test_swapped_names_keep_a_chain_connected_and_its_answer_at_the_end(world):
+@pytest.fixture
+def swapper(world):
+    return Method(build_parts(world, Settings(swap_names=True, width=8)))
+
+
+def test_a_later_step_keeps_its_fact_under_another_subject_of_the_question(world, swapper):
+    pairs = data.step_pairs(world.splits["train"])
+    swapped, _ = with_names_swapped(pairs, world, Recipe(1, 2, 8), swapper)
+    later = [(old, new) for old, new in zip(pairs, swapped, strict=False) if old.context[1:]]
+    assert [pair[1:] for pair in swapped[: len(pairs)]] == [pair[1:] for pair in pairs]
+    assert {p for p in swapped if not p.context[1:]} == {p for p in pairs if not p.context[1:]}
+    assert sum(old != new for old, new in later) > 0.9 * len(later)
+    for old, new in later:
+        was, now = (data.parse_triple(pair.context[1], world.relations) for pair in (old, new))
+        assert new.context[0] == old.context[0].replace(was.subject, now.subject)
+        wanted = data.parse_triple(new.target, world.relations).subject
+        assert data.parse_triple(new.context[-1], world.relations).object == wanted
+
+
+def test_names_stay_where_no_row_has_a_fact_or_the_new_row_would_not_fit(world, swapper):
+    recipe, examples = Recipe(1, 1, 1), world.splits["train"]
+    single, steps = data.single_pass_pairs(examples), data.step_pairs(examples)
+    assert with_names_swapped(single, world, Recipe(1, 3, 8), swapper) == (single, Recipe(1, 3, 8))
+    swapper.fits = lambda context: False
+    assert with_names_swapped(steps, world, recipe, swapper) == (steps, recipe)
+
+
+def test_swapped_names_keep_a_chain_connected_and_its_answer_at_the_end(world, swapper):
     examples = world.splits["train"]
     pairs = data.reader_pairs(examples, [e.facts for e in examples])
     pairs[0] = pairs[0]._replace(target="yes")
-    swapped, recipe = with_names_swapped(pairs, world, Recipe(1, 2, 8, min_steps=30), Settings())
+    swapped, recipe = with_names_swapped(pairs, world, Recipe(1, 2, 8, min_steps=30), swapper)
     assert recipe.steps(len(swapped)) == 30 and swapped[0] == pairs[0]
     assert len({pair.target for pair in swapped[1 :: len(pairs)]}) > 5
     for pair, example in zip(swapped[1:], examples[1:], strict=False):
