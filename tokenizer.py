@@ -143,7 +143,7 @@ class Tokenizer:
         Chinese with a space after each character. Most other tokenizers have nothing to learn.
         """
         self._spellings = {}
-        known = {part for text in texts for part in (text, *text.split())}
+        known = {part for text in texts for part in (text.strip(), *text.split())}
         ids = {text: self._encode(text) for text in sorted(known)}
         said = {self.decode(own): text for text, own in ids.items() if self._unknown not in own}
         self._spellings = {lossy: text for lossy, text in said.items() if lossy not in known}

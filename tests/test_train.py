@@ -14,10 +14,11 @@ import train
 from filler import FillerTuning, ScatterTuning
 from flags import parse_flags
 from model import Bart
-from prompter import METHODS, ICap
+from prompter import METHODS, ICap, blueprint
 from results import results
 from runs import Run
-from settings import Recipe
+from settings import Recipe, Settings
+from tokenizer import SPECIALS
 from weights import save_bart
 
 ROWS = {"unprompted", "icap", "icap-stopper", "qa", "oracle"} | {
@@ -197,6 +198,20 @@ def test_a_bart_with_word_pieces_is_credited_with_the_facts_it_has_memorised(tmp
     flags = ["--dataset", tmp_path, "--preset", "tiny", "--plm", tmp_path / "plm", "--no-filler"]
     run = smoke(tmp_path / "run", *flags, "--max-steps", 100, "--stage", "enhance")
     assert results(Run.open(run))["knowledge"] == 100
+
+
+@pytest.mark.parametrize(
+    "name", ["bytes", pytest.param("facebook/bart-base", marks=pytest.mark.pretrained)]
+)
+def test_a_pretrained_plm_writes_each_fact_as_the_dataset_does(tmp_path, parts, world, name):
+    if name == "bytes":  # BART's kind of tokenizer, with no merges
+        name, tokens = str(tmp_path), [*SPECIALS, "Ġ", *map(chr, range(33, 127))]
+        save_bart(Bart(replace(parts.plm.config, vocabulary=len(tokens))), tmp_path)
+        (tmp_path / "vocab.json").write_text(json.dumps({t: i for i, t in enumerate(tokens)}))
+        (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    _, tokenizer = blueprint("plm", world, Settings(plm=name))
+    facts = list(world.clozes)
+    assert [tokenizer.decode(tokenizer.encode(fact)) for fact in facts] == facts
 
 
 @pytest.mark.pretrained
