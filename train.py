@@ -193,9 +193,10 @@ def prompt(run: Run, dataset: Dataset, name: str) -> None:
         run.finish(name, train_method(name, run.start_of(name), dataset, run.machine, Journal(run)))
 
 
-def recall(run: Run, dataset: Dataset, row: str) -> None:
+def recall(run: Run, dataset: Dataset, row: str, for_reader: bool = True) -> None:
     """Only the questions go in. A reader needs chains for the train and valid splits too."""
-    splits, own = ["test"] if dataset.read_by_rule else ["test", "valid", "train"], Row.parse(row)
+    splits = ["test", "valid", "train"] if for_reader and not dataset.read_by_rule else ["test"]
+    own = Row.parse(row)
     missing = [split for split in splits if not run.predictions_path(row, split).exists()]
     if not missing:
         return
@@ -240,7 +241,7 @@ def run_stages(run: Run, dataset: Dataset, args: argparse.Namespace) -> None:
     for name in methods if "prompt" in args.stage else ():
         prompt(run, dataset, name)
     for row in rows if "recall" in args.stage else ():
-        recall(run, dataset, row)
+        recall(run, dataset, row, for_reader=row in wanted)
     if "read" in args.stage:
         for row in ["oracle", *rows, *(["qa"] if "qa" in args.method else [])]:
             if row == "oracle" or row in wanted:

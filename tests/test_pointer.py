@@ -81,6 +81,8 @@ def test_extra_questions_teach_just_the_pointer_and_the_oracle(tmp_path, finishe
     assert "20 extra questions trained pointer, pointer-stopper, oracle" in capsys.readouterr().out
     assert {row for row, own in rows_of(tmp_path).items() if "em" in own} == {"pointer", "oracle"}
     assert evaluate.load(tmp_path, "icap").ask("Who").answer is None
+    assert "predictions/icap.test.jsonl" in ours and "predictions/icap.train.jsonl" not in ours
+    assert all("em" in own for own in rows_of(smoke(tmp_path, *flags[:-2])).values())
 
 
 def test_more_extra_questions_than_there_are_and_an_unknown_row_are_refused(tmp_path):
