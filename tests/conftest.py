@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -25,6 +26,7 @@ NO_SCALER = torch.GradScaler("cpu", enabled=False)
 # Enough to pass through every stage in a moment.
 SMOKE = "--width 16 --heads 2 --layers 1 --max-examples 7 --max-steps 2 --device cpu".split()
 torch.set_num_threads(1)  # models this small gain nothing from more
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore Ctrl-C
 
 
 @pytest.fixture(autouse=True)
