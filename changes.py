@@ -32,6 +32,7 @@ _OTHERS = {
     "random-prompter",
     "swap-names",
     "extra-questions",
+    "cite",
 }
 
 
@@ -108,7 +109,7 @@ def inputs(name: str, settings: Settings) -> set[str]:
         return keys - {"respell-lengths", *([] if settings.filler else ["enhance-lengths"])}
     keys |= _LOOP | recipe_keys(recipe_of(name))
     if name == "oracle":
-        return keys | _TUNING | {"reader", "swap-names", "extra-questions"}
+        return keys | _TUNING | {"reader", "swap-names", "extra-questions", "cite"}
     if name != recipe_of(name):
         recalling = Row.parse(name.removeprefix("reader-")).training
         return keys.union(*(inputs(other, settings) for other in ("oracle", "recall", recalling)))
@@ -122,6 +123,8 @@ def inputs(name: str, settings: Settings) -> set[str]:
         keys = keys - {"projection-std"} | {"extra-questions"}
     if method.has_stopper:
         keys |= {"stopper-weight"}
+    if not row.recalls:
+        keys |= {"cite"}
     if row.recalls and not row.kind:  # its contexts have facts
         keys |= {"swap-names"}
     return keys | inputs("enhance", settings)

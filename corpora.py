@@ -1,7 +1,9 @@
 """Where datasets come from: the built-in world, the paper's three, or a user's folder."""
 
+import random
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +20,6 @@ from data import (
     Splits,
     Triple,
     clozes_of,
-    extra_questions,
     parse_triple,
     take,
 )
@@ -216,6 +217,33 @@ def load_split(name: str, split: str, data_dir: Path, seed: int) -> list[Example
     return read_examples(_split_path(Path(name), split))
 
 
+def _extra_questions(pool: list[Example], dataset: Dataset, seed: int) -> list[Example]:
+    """Those of the pool that are not in the dataset and share no fact with its valid or test.
+
+    The first ones have the valid split's mix of kinds. 2Wiki's training split has few choices
+    between names, and a reader needs thousands.
+    """
+
+    def kind(example: Example) -> tuple[bool, bool]:
+        return bool(example.citation), example.answer in ("yes", "no")
+
+    def turn(example: Example) -> float:
+        drawn[own := kind(example)] += 1
+        return drawn[own] / (wanted[own] + 1)
+
+    wanted, drawn = Counter(map(kind, dataset.splits["valid"])), Counter[tuple[bool, bool]]()
+    asked, relations = {example.question for example in dataset.examples}, set(dataset.relations)
+    held_out = {fact for s in SPLITS[1:] for example in dataset.splits[s] for fact in example.facts}
+    usable = [
+        example
+        for example in random.Random(f"{seed} extra").sample(pool, len(pool))
+        if example.question not in asked
+        and held_out.isdisjoint(example.facts)
+        and relations.issuperset(triple.relation for triple in example.triples)
+    ]
+    return sorted(usable, key=turn)
+
+
 def load_dataset(
     name: str,
     data_dir: Path = Path("data"),
@@ -236,7 +264,7 @@ def load_dataset(
     for example in dataset.examples:
         if bool(example.hypernym) != bool(splits["train"][0].hypernym):
             raise UserError(f"{example.origin}: either every row has lot_hypernym or none has")
-    usable = extra_questions(whole["train"], dataset, seed) if extra else []
+    usable = _extra_questions(whole["train"], dataset, seed) if extra else []
     if len(usable) < extra:
         raise UserError(
             f"--extra-questions {extra} is too many: {len(usable)} training questions lie outside "

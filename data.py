@@ -8,11 +8,12 @@ import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 SPLITS = ("train", "valid", "test")
-JOINER = "; "  # between the facts of a single-pass target
+JOINER = "; "  # between the facts of a single-pass target, and after a citation
 Item = TypeVar("Item")
 
 
@@ -78,6 +79,22 @@ class Example:
     @property
     def answers(self) -> tuple[str, ...]:
         return self.answer, *self.aliases
+
+    @property
+    def citation(self) -> str:
+        """What decides a choice between names: the end of the branch that starts at the answer.
+
+        For "Which film has the older director?" that is film -> director -> date of birth.
+        """
+        objects = {triple.subject.lower(): triple.object for triple in self.triples}
+        if self.answer.lower() not in objects or self.answer in objects.values():
+            return ""
+        end = objects.pop(self.answer.lower())
+        later = [subject for subject in objects if subject not in self.question.lower()]
+        while found := get_close_matches(end.lower(), later, 1, 0.5):  # facts spell names variously
+            later.remove(found[0])
+            end = objects[found[0]]
+        return "" if JOINER in end else end
 
 
 Splits = dict[str, list[Example]]
@@ -145,19 +162,6 @@ def take(splits: Splits, sizes: Sequence[int], seed: int) -> Splits:
     return sliced
 
 
-def extra_questions(pool: list[Example], dataset: Dataset, seed: int) -> list[Example]:
-    """Those of the pool that are not in the dataset and share no fact with its valid or test."""
-    asked, relations = {example.question for example in dataset.examples}, set(dataset.relations)
-    held_out = {fact for s in SPLITS[1:] for example in dataset.splits[s] for fact in example.facts}
-    return [
-        example
-        for example in random.Random(f"{seed} extra").sample(pool, len(pool))
-        if example.question not in asked
-        and held_out.isdisjoint(example.facts)
-        and relations.issuperset(triple.relation for triple in example.triples)
-    ]
-
-
 class Pair(NamedTuple):
     """One training row. The stages differ only in how they make these."""
 
@@ -205,12 +209,17 @@ def split_chains(texts: list[str], taught: Iterable[str]) -> list[list[str]]:
     return chains
 
 
-def reader_pairs(examples: list[Example], chains: Sequence[Iterable[str]]) -> list[Pair]:
-    """q and a chain (gold, recalled or empty) -> the answer"""
-    return [
-        Pair((example.question, *chain), example.answer)
-        for example, chain in zip(examples, chains, strict=True)
-    ]
+def reader_pairs(
+    examples: list[Example], chains: Sequence[Iterable[str]], cite: bool = False
+) -> list[Pair]:
+    """q and a chain (gold, recalled or empty) -> the answer, or "citation; answer" """
+    pairs = []
+    for example, chain in zip(examples, chains, strict=True):
+        head, joined, _ = example.answer.partition(JOINER)
+        citation = example.citation or (joined and head)  # so that no answer is taken for both
+        target = citation + JOINER + example.answer if cite and citation else example.answer
+        pairs.append(Pair((example.question, *chain), target))
+    return pairs
 
 
 def chunks(items: Sequence[Item], size: int) -> list[list[Item]]:

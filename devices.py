@@ -67,6 +67,11 @@ class Machine:
         return Machine(device, getattr(torch, dtype or "float32"), **options)
 
     @property
+    def has_fast_bf16(self) -> bool:
+        """Whether this is a CPU with bf16 instructions. Any other would emulate them, slowly."""
+        return self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+    @property
     def is_writer(self) -> bool:
         return self.rank == 0
 

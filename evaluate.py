@@ -14,7 +14,7 @@ import metrics
 from attention import describe_step
 from compare import compared, scored
 from corpora import clean_text
-from data import Context, Dataset, Example, Pair, enhance_pairs
+from data import JOINER, Context, Dataset, Example, Pair, enhance_pairs
 from devices import CPU, Machine
 from errors import UserError, explained, warn
 from files import read_lines, write_json, write_text
@@ -26,6 +26,7 @@ from rows import KINDS, Row, Scope
 from runs import Run
 
 Chains = Sequence[Iterable[str]]  # for each question, a `Chain` or a list of facts
+_Reading = tuple[str, str]  # a citation, which may be empty, and an answer
 
 
 def recall_chains(
@@ -40,8 +41,17 @@ def recall_chains(
 def read_answers(
     reader: Method, questions: list[str], chains: Chains, scope: Scope, machine: Machine = CPU
 ) -> list[str]:
+    return [answer for _, answer in _read(reader, questions, chains, scope, machine)]
+
+
+def _read(
+    reader: Method, questions: list[str], chains: Chains, scope: Scope, machine: Machine
+) -> list[_Reading]:
     contexts: list[Context] = [(q, *chain) for q, chain in zip(questions, chains, strict=True)]
-    return _say(reader, contexts, scope, machine, "answer")
+    if not reader.settings.cite:
+        return [("", text) for text in _say(reader, contexts, scope.limit, machine, "answer")]
+    texts = _say(reader, contexts, 2 * scope.limit, machine, "answer")
+    return [text.partition(JOINER)[::2] if JOINER in text else ("", text) for text in texts]
 
 
 def score(examples: list[Example], chains: Chains, answers: Sequence[str] = ()) -> dict[str, float]:
@@ -56,14 +66,14 @@ def knowledge(dataset: Dataset, scope: Scope, machine: Machine = CPU) -> dict[st
     unprompted, probes = scope.unprompted(), enhance_pairs(dataset.clozes, "object")
     if unprompted.tokenizer.mask >= unprompted.plm.config.vocabulary:
         return {}  # a PLM with no <mask> cannot be asked
-    said = _say(unprompted, [probe.context for probe in probes], scope, machine, "knowledge")
+    said = _say(unprompted, [p.context for p in probes], scope.limit, machine, "knowledge")
     return {probe.target: text == probe.target for probe, text in zip(probes, said, strict=True)}
 
 
 def _say(
-    method: Method, contexts: list[Context], scope: Scope, machine: Machine, label: str
+    method: Method, contexts: list[Context], limit: int, machine: Machine, label: str
 ) -> list[str]:
-    say = partial(method.to(machine.device).eval().say, limit=scope.limit)
+    say = partial(method.to(machine.device).eval().say, limit=limit)
     return [text for text, _ in machine.map(say, contexts, label)]
 
 
@@ -89,7 +99,7 @@ class Reasoner:
     method: Method
     kind: str
     scope: Scope
-    read: Callable[[list[str], Chains], list[str]] | None  # None before the read stage
+    read: Callable[[list[str], Chains], list[_Reading]] | None  # None before the read stage
     machine: Machine
     taught: Collection[str]
 
@@ -104,12 +114,12 @@ class Reasoner:
             if not method.fits((questions[-1],)):
                 raise UserError(f"{origin}: the question is too long for this run's models")
         chains = recall_chains(method, questions, self.scope, self.kind, self.machine)
-        answers = self.read(questions, chains) if self.read else [None] * len(questions)
-        for question, chain, answer in zip(questions, chains, answers, strict=True):
+        readings = self.read(questions, chains) if self.read else [("", None)] * len(questions)
+        for question, chain, (citation, answer) in zip(questions, chains, readings, strict=True):
             describe = partial(describe_step, method, question, chain, taught=self.taught)
             steps = [describe(j) for j in range(len(chain.facts))]
             unknown = method.tokenizer.unknown_words(question)
-            replies.append(Reply(question, chain.facts, answer, steps, unknown))
+            replies.append(Reply(question, chain.facts, answer, steps, unknown, citation))
         return replies
 
 
@@ -133,10 +143,10 @@ def _reasoner(run: Run, name: str | None, reasking: bool) -> Reasoner:
     return Reasoner(method, row.kind, scope, read, run.machine, run.taught())
 
 
-def _reader(run: Run, row: str) -> Callable[[list[str], Chains], list[str]]:
+def _reader(run: Run, row: str) -> Callable[[list[str], Chains], list[_Reading]]:
     if rule := run.rule(row):
-        return lambda questions, chains: list(map(rule, questions, map(list, chains)))
-    return partial(read_answers, run.load(reader_of(row)), scope=run.scope(), machine=run.machine)
+        return lambda questions, chains: [("", a) for a in map(rule, questions, map(list, chains))]
+    return partial(_read, run.load(reader_of(row)), scope=run.scope(), machine=run.machine)
 
 
 def _replies(run: Run, args: argparse.Namespace) -> str:
@@ -190,7 +200,7 @@ def recaller(
 
 
 def answer(run: Run, row: str, questions: list[str], chains: list[list[str]]) -> list[str]:
-    return _reader(run, row)(questions, chains)
+    return [said for _, said in _reader(run, row)(questions, chains)]
 
 
 def ask(run: Run, question: str, row: str | None, reasking: bool) -> str:

@@ -12,11 +12,12 @@ from typing import Any
 from changes import differing
 from corpora import CORPORA, MOST_STEPS, built_in
 from data import SPLITS, Dataset
+from devices import Machine
 from errors import UserError, warn, warn_if_given
 from prompter import METHODS, FineTuning
 from rows import KINDS, WITHOUT_RECALL, Row
 from runs import Run
-from settings import MICRO_BATCH, ROUNDS, Recipe, Settings, preset
+from settings import MICRO_BATCH, ROUNDS, SCRATCH, Recipe, Settings, preset
 from variant import check_base
 
 STAGES = ("enhance", "prompt", "recall", "read")
@@ -48,7 +49,7 @@ def _trainings() -> list[str]:
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("device").add_argument
     add("--device", help="default: cuda, else mps, else cpu")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: 16 bits on CUDA")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: by the device")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -107,6 +108,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--stopper-weight", type=number(float, 0), help="of the stopper's loss; 0: no stopper row")
     add("--freeze-prompter", action=switch, help="train only the slots, projection and stopper")
     add("--swap-names", action=switch, help="vary the names that models would learn by heart")
+    add("--cite", action=switch, help="readers say the deciding object before a choice of names")
     add("--random-prompter", action=switch, help="keep the prompter's shape but not its weights")
 
     add = parser.add_argument_group(
@@ -225,7 +227,18 @@ def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
     seeds += f"-train-seed{settings.train_seed}" * (settings.training_seed != settings.seed)
     args.out = args.out or Path("runs", settings.dataset + seeds)
     args.micro_batch = args.micro_batch or MICRO_BATCH[settings.preset]
+    args.dtype = args.dtype or _default_dtype(settings, args)
     return settings, args
+
+
+def _default_dtype(settings: Settings, args: argparse.Namespace) -> str | None:
+    """A run keeps its own, and a variant its base's. None leaves the choice to the device."""
+    machine = Machine.on(args.device)
+    own = Run.open(args.out) if (args.out / "run.json").exists() else None
+    if earlier := own if own and (own.trained or own.unfinished()) else args.base:
+        return earlier.dtypes.get(machine.device.type)
+    pretrained = settings.preset != "tiny" and settings.plm != SCRATCH
+    return "bfloat16" if pretrained and machine.has_fast_bf16 else None
 
 
 def methods_for(dataset: Dataset, args: argparse.Namespace) -> list[str]:

@@ -153,6 +153,7 @@ def prepare(
     limit, steps = dataset.limit(blueprints["plm"][1].encode), settings.steps or dataset.steps
     run = old or Run(path, machine, settings, checksums, dataset.relations, steps, limit)
     run = replace(run, settings=settings, steps=steps, data_flags=data_flags or run.data_flags)
+    run.dtypes[machine.device.type] = str(machine.dtype).removeprefix("torch.")
     if machine.is_writer:
         if not old:
             _start_afresh(run, dataset)
@@ -251,6 +252,8 @@ def _warn_of_futility(
     used = {key for name in trainings for key in inputs(name, run.settings)}
     if not dataset.relations:
         used.discard("swap-names")
+    if run.settings.cite and not any(e.citation for e in dataset.splits["train"] + dataset.extra):
+        used.discard("cite")
     for flag in sorted({*given.values()} - {given[key] for key in used & given.keys()}):
         warn(f"--{flag} has no effect: nothing that this command trains depends on it")
     if longer := sum(len(example.facts) > run.steps for example in dataset.splits["test"]):

@@ -181,11 +181,13 @@ class Reply:
     answer: str | None  # None before the read stage
     steps: list[dict[str, Any]]  # each fact, with what is known about how it came
     unknown: list[str]  # the question's words that the PLM has no token for
+    citation: str = ""  # what the reader said before its answer
 
     def as_json(self) -> str:
         """One line, in the format of predictions."""
         steps = [{k: v for k, v in step.items() if k != "attended"} for step in self.steps]
         answer = {} if self.answer is None else {"answer": self.answer}
+        answer |= {"citation": self.citation} if self.citation else {}
         record = {"question": self.question, "recalled": self.facts, **answer, "steps": steps}
         return json.dumps(record)
 
@@ -206,4 +208,5 @@ class Reply:
             lines += [f"     {'; '.join(details)}"] if details else []
         if self.answer is None:
             return "\n".join([*lines, "No answer: the read stage has not run for this row."])
+        lines += [f"Citing: {self.citation}"] if self.citation else []
         return "\n".join([*lines, f"Answer: {self.answer}"])

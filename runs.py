@@ -55,6 +55,7 @@ class Run:
     sources: dict[str, dict[str, str]] = field(default_factory=dict)  # that each training ran with
     borrowed: list[str] = field(default_factory=list)  # from another run, whatever the source
     data_flags: dict[str, str] = field(default_factory=dict)  # where the data is, for --from
+    dtypes: dict[str, str] = field(default_factory=dict)  # by kind of device: the last one used
 
     @staticmethod
     def open(path: str | Path, machine: Machine = CPU) -> "Run":

@@ -55,6 +55,7 @@ class Settings:
     swap_names: bool = False
     respell: bool = False
     extra_questions: int = 0
+    cite: bool = False
     # For each setting that came from a flag, that flag. None where it is not known.
     given: dict[str, str] | None = field(default=None, compare=False)
 

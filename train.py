@@ -169,9 +169,10 @@ def train_reader(
     """A copy of the BART in `parts`, trained to answer from the train and valid splits' chains."""
     name, parts = Row.parse(row).reader, replace(parts, plm=deepcopy(parts.plm))
     reader, recipe = FineTuning(parts), parts.settings.recipes[recipe_of(name)]
-    train, valid = (data.reader_pairs(dataset.splits[s], chains[s]) for s in ("train", "valid"))
+    view = partial(data.reader_pairs, cite=parts.settings.cite)
+    train, valid = (view(dataset.splits[s], chains[s]) for s in ("train", "valid"))
     if row == "oracle":
-        train += data.reader_pairs(dataset.extra, [example.facts for example in dataset.extra])
+        train += view(dataset.extra, [example.facts for example in dataset.extra])
     train, recipe = with_names_swapped(train, dataset, recipe, reader)
     optimise(name, reader, recipe, train, valid, machine, journal)
     return reader

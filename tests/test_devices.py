@@ -1,15 +1,17 @@
 """Precisions, compiling, CUDA, and two processes."""
 
+import shutil
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from conftest import CPU, NO_SCALER, SMOKE, gradients, ragged, rows_of, smoke, start
+from conftest import CPU, NO_SCALER, ROOT, SMOKE, contents, gradients, ragged, rows_of, smoke, start
 
 import data
 import train
 from devices import Machine
+from flags import parse_flags
 from prompter import METHODS, ICap
 from runs import Run
 
@@ -53,6 +55,27 @@ def test_sixteen_bit_runs_stay_close_to_fp32(tmp_path, finished, device, dtype):
     )
     assert ours["icap"] != exact["icap"]
     assert ours == pytest.approx({name: exact[name] for name in ours}, rel=0.05)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_pretrained_models_get_bf16_on_a_cpu_that_has_it(monkeypatch, tmp_path, native):
+    def dtype(*flags):
+        return parse_flags(["--device", "cpu", "--out", str(tmp_path), *map(str, flags)])[1].dtype
+
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    assert dtype("--dataset", "2wiki") == ("bfloat16" if native else None)
+    assert dtype("--dataset", "2wiki", "--dtype", "float32") == "float32"
+    assert dtype() is None
+    shutil.copytree(ROOT / "tests" / "run-v1", tmp_path, dirs_exist_ok=True)
+    assert dtype("--dataset", "2wiki") is None  # as when that run began
+
+
+def test_a_resumed_run_and_a_variant_keep_their_dtype(tmp_path):
+    whole = contents(smoke(tmp_path / "whole", "--dtype", "bfloat16"))
+    smoke(tmp_path / "cut", "--dtype", "bfloat16", "--stage", "enhance")
+    smoke(tmp_path / "variant", "--from", tmp_path / "cut")
+    for folder in (tmp_path / "variant", smoke(tmp_path / "cut")):
+        assert contents(folder)["weights/icap.safetensors"] == whole["weights/icap.safetensors"]
 
 
 @needs_cuda

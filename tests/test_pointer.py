@@ -85,6 +85,15 @@ def test_extra_questions_teach_just_the_pointer_and_the_oracle(tmp_path, finishe
     assert all("em" in own for own in rows_of(smoke(tmp_path, *flags[:-2])).values())
 
 
+def test_extra_questions_have_the_valid_splits_mix_of_kinds(shared):
+    dataset = load_dataset("2wiki", shared / "data", 0, (10, 400, 10), 1000)
+    valid, extra = (
+        sum(bool(e.citation) for e in own) / len(own)
+        for own in (dataset.splits["valid"], dataset.extra)
+    )
+    assert extra == pytest.approx(valid, abs=0.01) and extra > 0.3  # training has 0.17
+
+
 def test_more_extra_questions_than_there_are_and_an_unknown_row_are_refused(tmp_path):
     flags = ["--dataset", EXAMPLE, "--preset", "tiny", "--extra-questions", 99]
     assert "is too many" in refusal(smoke, tmp_path, *flags)
