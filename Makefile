@@ -1,8 +1,10 @@
 PYTHON ?= python3
+# What pip installs torch from. Empty: keep the torch that PYTHON already has.
+TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run tutorial test test-all lint
+.PHONY: run tutorial test test-all lint gpu-check
 
 run: .venv
 	$(BIN)/python train.py $(ARGS)
@@ -20,6 +22,10 @@ test: .venv
 test-all: .venv
 	$(PYTEST) -m "" $(ARGS)
 
+# Installs nothing: it uses .venv if that has been set up, and otherwise PYTHON.
+gpu-check:
+	$(if $(wildcard .venv/ready),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py $(ARGS)
+
 lint: .venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,8 +34,8 @@ lint: .venv
 # The stamp is written last, so an interrupted set-up starts again.
 .venv: .venv/ready ;
 .venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(PYTHON) -m venv $(if $(TORCH),,--system-site-packages) .venv
+	$(if $(TORCH),$(BIN)/pip install --quiet $(TORCH),$(BIN)/python -c "import torch")
 	$(BIN)/pip install --quiet ".[dev]"
 	$(BIN)/pip uninstall --quiet --yes icap
 	touch $@

@@ -42,6 +42,7 @@ ONEDNN_PRODUCTS = ("aten::mkldnn_linear", "aten::mkldnn_linear_backward_input")
 WORKS = ("train", "recall", "enhance", "prompt")
 ROBERTA = Config("roberta", 50265, width=768, heads=12, inner=3072, layers=12)
 SHAPES = {
+    "tiny": Config("bart", 1000, width=32, heads=2, inner=64, layers=1, decoder_layers=1),
     "base": Config("bart", 50265, width=768, heads=12, inner=3072, layers=6, decoder_layers=6),
     "large": Config("bart", 50265, width=1024, heads=16, inner=4096, layers=12, decoder_layers=12),
 }
@@ -50,9 +51,11 @@ SHAPES = {
 def build_parts(args: argparse.Namespace, dataset: Dataset) -> Parts:
     if args.random:
         texts = [*dataset.clozes, *(example.question for example in dataset.examples)]
-        spare = ROBERTA.vocabulary - Tokenizer.from_words(texts).size
+        shape = SHAPES[args.random]
+        spare = shape.vocabulary - Tokenizer.from_words(texts).size
         tokenizer = Tokenizer.from_words([*texts, *(f"spare{i}" for i in range(spare))])
-        plm, prompter = Bart(SHAPES[args.random]), (Encoder(ROBERTA), tokenizer)
+        roberta = replace(shape, kind="roberta") if args.random == "tiny" else ROBERTA
+        plm, prompter = Bart(shape), (Encoder(roberta), tokenizer)
     else:
         plm = load_model(Bart, load_config(args.plm, ("bart",)), args.plm)
         tokenizer = Tokenizer.load(args.plm)

@@ -11,7 +11,7 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from prompter import FineTuning
+from prompter import FineTuning, PromptTuning
 from rows import Row, recipe_of
 from settings import ROUNDS, SCRATCH, Recipe, Settings
 
@@ -21,7 +21,8 @@ weights""".split()
 _SHAPE = {"width", "heads", "layers"}
 _TUNING = {"dropout", "freeze-embeddings"}
 _ROUNDS = {"mask", "filler", "respell", "scatter"}
-_PROMPTER = {"prompter", "projection-std", "freeze-prompter"}
+_PROJECTION = {"projection-std", "plain-projection"}
+_PROMPTER = {"prompter", "freeze-prompter", "clip-apart", *_PROJECTION}
 _LOOP = {"train-seed", "max-steps"}
 _OTHERS = {
     "enhance",
@@ -33,6 +34,7 @@ _OTHERS = {
     "swap-names",
     "extra-questions",
     "cite",
+    "uniform-prompts",
 }
 
 
@@ -120,7 +122,11 @@ def inputs(name: str, settings: Settings) -> set[str]:
     if method.has_prompter:
         keys |= _PROMPTER | (shape(settings.prompter) or {"random-prompter"})
     if method.writes_clozes:
-        keys = keys - {"projection-std"} | {"extra-questions"}
+        keys = keys - _PROJECTION | {"extra-questions"}
+    if settings.plain_projection:
+        keys -= {"projection-std"}
+    if issubclass(method, PromptTuning):
+        keys |= {"uniform-prompts"}
     if method.has_stopper:
         keys |= {"stopper-weight"}
     if not row.recalls:

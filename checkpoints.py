@@ -51,7 +51,7 @@ class Progress:
             self.best = {key: p.detach().to("cpu", copy=True) for key, p in self.weights.items()}
 
     def finite(self) -> bool:
-        return all(weight.isfinite().all() for weight in self.weights.values())
+        return bool(torch.stack([w.isfinite().all() for w in self.weights.values()]).all())
 
     def save(self, step: int) -> None:
         self.step = step
@@ -97,7 +97,8 @@ class Journal:
             run.begin(name, progress.step)
         self._name, self._steps, self._machine, self._progress = name, steps, machine, progress
         self._losses = [torch.tensor(loss, device=machine.device) for loss in progress.unlogged]
-        began = self._saved = time.monotonic()
+        began = time.monotonic()
+        self._next_save = began + machine.checkpoint_seconds
         with machine.progress(name, steps, progress.step) as self._bar, self._deferring_signals():
             yield progress.step
             self._save_and_stop_if_asked(steps)
@@ -111,7 +112,8 @@ class Journal:
         self._losses.append(loss)
         if step % LOG_EVERY == 0 or ends_epoch:
             self._log(step, valid)
-            if self.run and time.monotonic() - self._saved >= self._machine.checkpoint_seconds:
+            self._machine.forget_shapes()
+            if self.run and self._machine.greatest(int(time.monotonic() >= self._next_save)):
                 self._save(step, [])
         self._bar.update()
         self._save_and_stop_if_asked(step)
@@ -138,11 +140,15 @@ class Journal:
             )
 
     def _save(self, step: int, unlogged: list[float]) -> None:
+        machine, began = self._machine, time.monotonic()
         self._check(self._progress.finite(), step)
         self._progress.unlogged = unlogged
-        if self._machine.is_writer:
+        if machine.is_writer:
             self._progress.save(step)
-        self._saved = time.monotonic()
+        machine.barrier()  # so that every process sees how long it took
+        now = time.monotonic()
+        earned = (now - began) * (1 / machine.saving_share - 1)
+        self._next_save = now + max(machine.checkpoint_seconds, earned)
 
     @contextmanager
     def _deferring_signals(self) -> Iterator[None]:
@@ -168,6 +174,5 @@ class Journal:
         machine = self._machine
         if number := machine.greatest(self._signal):
             self._save(step, [machine.mean(loss) for loss in self._losses])
-            machine.barrier()
             machine.tell(f"\n{self._name}: saved at step {step}, from where the command will go on")
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

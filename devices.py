@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import random
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,11 +18,15 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from data import chunks
-from errors import UserError, tell
+from errors import UserError, tell, warn
 from model import Layer
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_UNUSABLE_GPU = (
+    f"torch {torch.__version__} cannot use this machine's GPU. Install a build that fits the card "
+    "and its driver: see TORCH in the README."
+)
 
 
 def seed_everything(*key: object) -> None:
@@ -56,6 +61,11 @@ class Machine:
     checkpoint_seconds: float = 180
     rank: int = 0
     processes: int = 1
+    saving_share: float = 1.0  # of the time, at most, goes to checkpoints
+
+    def __post_init__(self) -> None:
+        if self.device.type == "cuda":  # cuDNN would plan anew for each shape, so at every step
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     @staticmethod
     def on(device_name: str | None = None, dtype: str | None = None, **options: Any) -> "Machine":
@@ -93,9 +103,7 @@ class Machine:
         model.to(self.device)
         if self.compile:
             compile_layers(model)
-        if self.processes > 1:
-            return DistributedDataParallel(model, broadcast_buffers=False)
-        return model
+        return DistributedDataParallel(model) if self.processes > 1 else model
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
@@ -103,8 +111,12 @@ class Machine:
         return torch.autocast(self.device.type, self.dtype)
 
     def barrier(self) -> None:
-        if self.processes > 1:
-            dist.barrier()
+        self.greatest(0)
+
+    def forget_shapes(self) -> None:
+        """MPS keeps a graph for every shape that it meets, and packed batches seldom repeat one."""
+        if self.device.type == "mps":
+            torch.mps.empty_cache()
 
     @contextmanager
     def writer_first(self) -> Iterator[None]:
@@ -143,6 +155,7 @@ class Machine:
             for batch in mine:
                 results.update(zip(batch, work([items[i] for i in batch]), strict=True))
                 bar.update()
+                self.forget_shapes()
         if self.processes > 1:
             shares: list[Any] = [None] * self.processes
             dist.all_gather_object(shares, results)
@@ -162,14 +175,32 @@ def _pick_device(name: str | None) -> torch.device:
     choices = [kind for kind in available if available[kind]]
     kind, _, index = (name or choices[0]).partition(":")
     if kind not in choices or (index and not index.isdigit()):
-        raise UserError(f"--device {name} is not available. Choose from: {', '.join(choices)}.")
+        why = f" {_UNUSABLE_GPU}" if kind == "cuda" and shutil.which("nvidia-smi") else ""
+        raise UserError(
+            f"--device {name} is not available. Choose from: {', '.join(choices)}.{why}"
+        )
     if kind != "cuda":
         return torch.device(kind)
     number = int(os.environ.get("LOCAL_RANK", index or 0))
     if number >= torch.cuda.device_count():
         raise UserError(f"there is no GPU {number}: found {torch.cuda.device_count()}")
-    torch.cuda.set_device(number)
+    try:
+        torch.cuda.set_device(number)
+        torch.ones(1, device="cuda").item()  # fails if this build has no kernels for the card
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{_UNUSABLE_GPU} Or pass --device cpu. It says: {cause}") from None
     return torch.device("cuda", number)
+
+
+def device_for(preset: str, name: str | None) -> str | None:
+    """The default device, but not MPS for the `tiny` preset's small models. None: the default."""
+    if name is None and _pick_device(None).type == "mps" and preset == "tiny":
+        return "cpu"
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if name is None and shutil.which("nvidia-smi") and not (torch.cuda.is_available() or hidden):
+        warn(f"{_UNUSABLE_GPU} Going on with the CPU; --device cpu silences this.")
+    return name
 
 
 def _reuse_freed_memory() -> None:

@@ -125,7 +125,8 @@ class Reasoner:
 
 def load(path: str | Path, row: str | None = None, device: str | None = None) -> Reasoner:
     """A run folder's row: by default iCAP with its stopper, on the best device there is."""
-    run = Run.open(path, Machine.on(device))
+    run = Run.open(path)
+    run.machine = Machine.on(devices.device_for(run.settings.preset, device))
     run.warn_if_source_changed()
     return _reasoner(run, row, reasking=False)
 
@@ -160,7 +161,10 @@ def _replies(run: Run, args: argparse.Namespace) -> str:
 
 
 def _on_runs(args: argparse.Namespace) -> str:
-    with devices.start(args.device, args.dtype) as machine:
+    runs_a_model = args.ask is not None or args.ask_file or (args.report and not args.compare)
+    preset = Run.open(args.runs[0]).settings.preset
+    device = devices.device_for(preset, args.device) if runs_a_model else "cpu"
+    with devices.start(device, args.dtype) as machine:
         runs = [Run.open(path, machine) for path in args.runs]
         for run in [] if args.compare else runs:  # which lists the edits itself
             run.warn_if_source_changed()

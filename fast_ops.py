@@ -26,14 +26,30 @@ def fused_is_faster(queries: Tensor) -> bool:
     return not (queries.is_cpu and queries.dtype == torch.bfloat16)
 
 
+def _cast_once(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autocast would cast a frozen weight at every use. Keep the copy until the weight changes."""
+    kept = vars(weight)
+    if weight.requires_grad or torch.is_inference_mode_enabled():
+        kept.pop("_cast", None)
+        return weight
+    state = dtype, weight.device, weight._version
+    if "_cast" not in kept or kept["_cast"][0] != state:
+        kept["_cast"] = state, weight.to(dtype, copy=True)
+    return kept["_cast"][1]
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """x W' + b. For a few rows and a large W, as in decoding, oneDNN is the faster CPU kernel.
 
     Not so for W's gradient, so a W that is being trained takes the default one.
     """
-    plain_cpu = x.is_cpu and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+    if torch.compiler.is_compiling():
+        return F.linear(x, weight, bias)
+    if torch.amp.is_autocast_available(kind := x.device.type) and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+        return F.linear(x, _cast_once(weight, dtype), _cast_once(bias, dtype))
     trained = weight.requires_grad and torch.is_grad_enabled()
-    few_rows = plain_cpu and weight.numel() > ONEDNN_WEIGHTS_PER_ROW * len(x)
+    few_rows = x.is_cpu and weight.numel() > ONEDNN_WEIGHTS_PER_ROW * len(x)
     if few_rows and not trained and x.dtype == torch.float32:
         return F.linear(x.to_mkldnn(), weight, bias).to_dense()
     return F.linear(x, weight, bias)

@@ -37,6 +37,8 @@ class NoisyTuning(FineTuning):
     def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
         """Fill 0 to Ld decoder slots with random tokens."""
         shape = (len(contexts), random.randint(0, self.lengths[1]))
+        if not shape[1]:  # MPS is reported to crash on empty tensors
+            return Prompts(), None
         tokens = send(torch.randint(self.plm.config.vocabulary, shape), self.plm.logit_bias.device)
         return Prompts(decoder=self.plm.tokens(tokens)), None
 

@@ -12,10 +12,10 @@ from typing import Any
 from changes import differing
 from corpora import CORPORA, MOST_STEPS, built_in
 from data import SPLITS, Dataset
-from devices import Machine
+from devices import Machine, device_for
 from errors import UserError, warn, warn_if_given
 from prompter import METHODS, FineTuning
-from rows import KINDS, WITHOUT_RECALL, Row
+from rows import KINDS, WITHOUT_RECALL, Row, recalled_rows
 from runs import Run
 from settings import MICRO_BATCH, ROUNDS, SCRATCH, Recipe, Settings, preset
 from variant import check_base
@@ -79,6 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--reask", action="store_true", help="add a NAME-reask row for each iterative method")
     add("--stage", nargs="+", type=str.lower, choices=STAGES, default=STAGES, help="run just these")
     add("--read-rows", nargs="+", metavar="ROW", help="train readers only for these and the oracle")
+    add("--estimate", action="store_true", help="only print the time, memory and disk it will take")
+    add("--json", action="store_true", help="print JSON in place of a table")
 
     add = parser.add_argument_group("size").add_argument
     add("--sizes", type=count, nargs=3, metavar="N", help="train, valid, test questions; 0: all")
@@ -105,6 +107,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--control", choices=["random-model", "random-embedding"], help="reset the enhanced PLM")
     add("--steps", type=number(int, 1, MOST_STEPS + 1), help="facts to recall for each question")
     add("--projection-std", type=number(float, 0), help="of iCAP's projection at the start")
+    add("--plain-projection", action=switch, help="with a bias, and PyTorch's own first weights")
+    add("--uniform-prompts", action=switch, help="start Prompt-Tuning from noise, not from words")
+    add("--clip-apart", action=switch, help="clip the projection and the stopper each on its own")
     add("--stopper-weight", type=number(float, 0), help="of the stopper's loss; 0: no stopper row")
     add("--freeze-prompter", action=switch, help="train only the slots, projection and stopper")
     add("--swap-names", action=switch, help="vary the names that models would learn by heart")
@@ -130,7 +135,11 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("speed and memory").add_argument
     add("--compile", action="store_true", help="torch.compile the layers for training")
     add("--micro-batch", type=positive, metavar="N", help="rows on a device at a time")
-    add("--checkpoint-seconds", type=number(float, 0), default=180, help="default: 180")
+    add(
+        "--checkpoint-seconds",
+        type=number(float, 0),
+        help="default: 180, or more if saving is slow",
+    )
     return parser
 
 
@@ -194,6 +203,12 @@ def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
         recipes[name] = replace(defaults.recipe(name), **own)
     if args.plm and not args.reader and not args.base:
         values["reader"], given["reader"] = args.plm, "plm"
+    if (
+        "projection_std" in values
+        and defaults.plain_projection
+        and "plain_projection" not in values
+    ):
+        values["plain_projection"], given["plain_projection"] = False, "projection-std"
     if most := args.max_examples:
         values["sizes"] = tuple(min(n or most, most) for n in values.get("sizes", defaults.sizes))
         given["sizes"] = "max-examples"
@@ -227,6 +242,10 @@ def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
     seeds += f"-train-seed{settings.train_seed}" * (settings.training_seed != settings.seed)
     args.out = args.out or Path("runs", settings.dataset + seeds)
     args.micro_batch = args.micro_batch or MICRO_BATCH[settings.preset]
+    args.saving_share = 0.05 if args.checkpoint_seconds is None else 1.0
+    if args.checkpoint_seconds is None:
+        args.checkpoint_seconds = Machine.checkpoint_seconds
+    args.device = device_for(settings.preset, args.device)
     args.dtype = args.dtype or _default_dtype(settings, args)
     return settings, args
 
@@ -251,6 +270,21 @@ def methods_for(dataset: Dataset, args: argparse.Namespace) -> list[str]:
             "has a free-form sentence, not a triple"
         )
     return [name for name in args.method if name not in unfit]
+
+
+def rows_for(
+    settings: Settings, dataset: Dataset, args: argparse.Namespace
+) -> tuple[list[str], list[str]]:
+    """The rows that the command recalls, and those that it answers."""
+    methods = [name for name in args.method if Row.parse(name).recalls]
+    rows = recalled_rows(
+        settings, methods, args.reask or (args.all_rows and bool(dataset.relations))
+    )
+    wanted = getattr(args, "read_rows", None) or [*rows, "qa"]
+    if unknown := {*wanted} - {*rows, "qa", "oracle"}:
+        raise UserError(f"--read-rows has no {min(unknown)}. Choose from: {', '.join(rows)}.")
+    others = [*rows, "qa"] if "qa" in args.method else rows
+    return rows, ["oracle", *(row for row in others if row in wanted)]
 
 
 def data_flags(args: argparse.Namespace) -> dict[str, str]:

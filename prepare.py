@@ -67,8 +67,9 @@ def _keeping_defaults(run: Run, settings: Settings) -> Settings:
     if then is not None:
         used = {key for name in _started(run) for key in inputs(name, run.settings)}
         chosen = {*then, *now, *(changed.keys() - used)}
-    else:  # Format 1 does not say. It knew no swapping, and no form took its method's flags.
-        chosen = set(flat(replace(settings, recipes={}))) - {"swap-names"} | {*now} & {"swap-names"}
+    else:  # Format 1 does not say. It lacked some settings, and no form took its method's flags.
+        later = {"swap-names", "uniform-prompts", "plain-projection", "clip-apart"}
+        chosen = set(flat(replace(settings, recipes={}))) - later | {*now} & later
         for name in settings.recipes:
             chosen |= {key for key in recipe_keys(name) if now.get(key, "").startswith(name)}
     other_run = changed.keys() & {"preset", "dataset", "seed"}

@@ -116,8 +116,9 @@ class ICap(Method):
         # Slots start as random words. As small noise they would look alike to a pretrained
         # prompter, and it would write the same vector into every prompt position.
         self.slots = nn.Parameter(random_words(self.prompter.tokens, sum(self.lengths)))
-        self.projection = nn.Linear(d, D, bias=False)
-        nn.init.normal_(self.projection.weight, std=self.settings.projection_std)
+        self.projection = nn.Linear(d, D, bias=self.settings.plain_projection)
+        if not self.settings.plain_projection:
+            nn.init.normal_(self.projection.weight, std=self.settings.projection_std)
         self.stopper = nn.Sequential(
             nn.Linear(d, 500), nn.Tanh(), nn.Linear(500, 100), nn.Tanh(), nn.Linear(100, 2)
         )
@@ -216,6 +217,8 @@ class PromptTuning(Method):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self.vectors = nn.Parameter(random_words(self.plm.tokens, sum(self.lengths)))
+        if self.settings.uniform_prompts:
+            nn.init.uniform_(self.vectors, -0.5, 0.5)
 
     def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
         encoder, decoder = self.vectors.expand(len(contexts), -1, -1).split(self.lengths, 1)

@@ -126,3 +126,8 @@ class Row:
 def recipe_of(training: str) -> str:
     """All the readers of recalled chains share one recipe."""
     return "reader" if training.startswith("reader-") else training
+
+
+def recalled_rows(settings: Settings, methods: list[str], reasking: bool) -> list[str]:
+    each = ([row, *row.variants(settings, reasking)] for row in map(Row.parse, methods))
+    return [*(str(row) for rows in each for row in rows), "unprompted"]

@@ -56,6 +56,9 @@ class Settings:
     respell: bool = False
     extra_questions: int = 0
     cite: bool = False
+    uniform_prompts: bool = False
+    plain_projection: bool = False
+    clip_apart: bool = False
     # For each setting that came from a flag, that flag. None where it is not known.
     given: dict[str, str] | None = field(default=None, compare=False)
 
@@ -133,9 +136,12 @@ PAPER = Settings(
     mask="all",
     filler=False,
     stopper_weight=0.0,
+    uniform_prompts=True,
+    plain_projection=True,
+    clip_apart=True,
 )
 # From the authors' job scripts. They give none for Prefix-Tuning, so it takes Prompt-Tuning's.
-# The values for "reader", and the batch for "qa", are ours too. LoT is read by a rule.
+# The values for "reader", and the batch for "qa" except on LoT, are ours too. A rule reads LoT.
 PAPER_RECIPES = {
     "2wiki": {
         "enhance": Recipe(5e-5, 30, 64),
@@ -158,7 +164,7 @@ PAPER_RECIPES = {
         "icap": Recipe(8e-5, 50, 128, (60, 60)),
         "prompt": Recipe(4e-3, 50, 128, (80, 80)),
         "finetune": Recipe(4e-5, 30, 128),
-        "qa": Recipe(8e-5, 30, 128),
+        "qa": Recipe(8e-5, 30, 8),
     },
 }
 MICRO_BATCH = {"tiny": 256, "small": 64, "paper": 32}

@@ -9,6 +9,7 @@ The command, at the end, makes the same calls and saves what they return. `flags
 """
 
 import argparse
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+import cost
 import data
 import devices
 import evaluate
@@ -29,16 +31,16 @@ from corpora import load_dataset
 from data import Dataset, Pair
 from devices import CPU, Machine, seed_everything
 from devices import compile_layers as compile_layers
-from errors import UserError, explained
+from errors import explained
 from evaluate import validate
 from files import write_json
 from filler import rounds, with_names_swapped
-from flags import data_flags, methods_for, parse_flags
+from flags import data_flags, methods_for, parse_flags, rows_for
 from model import Bart
 from prepare import locked, prepare
 from prompter import METHODS, FineTuning, Method, Parts
 from results import results, table, worked_example
-from rows import KINDS, Row, recipe_of
+from rows import KINDS, Row, recalled_rows, recipe_of
 from runs import Run
 from settings import Recipe
 from weights import save_bart
@@ -74,9 +76,15 @@ def optimise(
 def build_optimizer(
     model: nn.Module, machine: Machine
 ) -> tuple[torch.optim.Optimizer, torch.GradScaler]:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    apart = isinstance(model, Method) and model.settings.clip_apart
+    groups: dict[str, list[Tensor]] = {}  # each is clipped on its own
+    for name, parameter in trainable.items():
+        own = apart and name.startswith(("projection.", "stopper."))
+        groups.setdefault(name.partition(".")[0] if own else "", []).append(parameter)
     scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
-    return torch.optim.AdamW(trainable, weight_decay=0.0, fused=True), scaler
+    parameters = [{"params": group} for group in groups.values()]
+    return torch.optim.AdamW(parameters, weight_decay=0.0, fused=True), scaler
 
 
 def backward(
@@ -107,10 +115,10 @@ def backward(
 
 
 def update(optimizer: torch.optim.Optimizer, scaler: torch.GradScaler, lr: float) -> None:
-    (group,) = optimizer.param_groups
-    group["lr"] = lr
     scaler.unscale_(optimizer)
-    nn.utils.clip_grad_norm_(group["params"], 1.0)
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+        nn.utils.clip_grad_norm_(group["params"], 1.0)
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
@@ -226,50 +234,49 @@ def read(run: Run, dataset: Dataset, row: str) -> None:
     run.save_predictions(row, "test", questions, recalled, answers)
 
 
-def recall_rows(run: Run, methods: list[str], reask: bool) -> list[str]:
-    each = ([row, *row.variants(run.settings, reask)] for row in map(Row.parse, methods))
-    return [*(str(row) for rows in each for row in rows), "unprompted"]
-
-
 def run_stages(run: Run, dataset: Dataset, args: argparse.Namespace) -> None:
-    methods = [name for name in args.method if Row.parse(name).recalls]
-    rows = recall_rows(run, methods, args.reask or (args.all_rows and bool(run.relations)))
-    wanted = getattr(args, "read_rows", None) or [*rows, "qa"]
-    if unknown := {*wanted} - {*rows, "qa", "oracle"}:
-        raise UserError(f"--read-rows has no {min(unknown)}. Choose from: {', '.join(rows)}.")
+    recalled, answered = rows_for(run.settings, dataset, args)
     if "enhance" in args.stage:
         enhance(run, dataset)
-    for name in methods if "prompt" in args.stage else ():
-        prompt(run, dataset, name)
-    for row in rows if "recall" in args.stage else ():
-        recall(run, dataset, row, for_reader=row in wanted)
-    if "read" in args.stage:
-        for row in ["oracle", *rows, *(["qa"] if "qa" in args.method else [])]:
-            if row == "oracle" or row in wanted:
-                read(run, dataset, row)
+    for name in args.method if "prompt" in args.stage else ():
+        if Row.parse(name).recalls:
+            prompt(run, dataset, name)
+    for row in recalled if "recall" in args.stage else ():
+        recall(run, dataset, row, for_reader=row in answered)
+    for row in answered if "read" in args.stage else ():
+        read(run, dataset, row)
 
 
 @explained("Interrupted. Run the same command again to go on from the last checkpoint.")
 def main(argv: list[str] | None = None) -> None:
     settings, args = parse_flags(argv)
-    speed = {key: getattr(args, key) for key in ("micro_batch", "compile", "checkpoint_seconds")}
-    with devices.start(args.device, args.dtype, **speed) as machine:
+    speed = ("micro_batch", "compile", "checkpoint_seconds", "saving_share")
+    with devices.start(args.device, args.dtype, **{k: getattr(args, k) for k in speed}) as machine:
         with machine.writer_first():  # which downloads the data
             slicing = settings.seed, settings.sizes, settings.extra_questions
             dataset = load_dataset(args.dataset, args.data_dir, *slicing)
         args.method = methods_for(dataset, args)
         if args.reask:
             evaluate.check_reask(dataset.relations)
+        if args.estimate:
+            stages = enhance_plm, train_method, train_reader
+            print(cost.estimate(settings, dataset, args, machine, stages))
+            return
         with locked(args.out, machine):
             with machine.writer_first():
                 run = prepare(
                     args.out, settings, dataset, args.method, machine, args.base, data_flags(args)
                 )
+                cost.check_disk(run, dataset, args)
             run_stages(run, dataset, args)
             if machine.is_writer:
                 result = results(run)
                 write_json(run.path / "results.json", result)
-                print(worked_example(run) + table(result))
+                print(json.dumps(result) if args.json else worked_example(run) + table(result))
+
+
+def recall_rows(run: Run, methods: list[str], reask: bool) -> list[str]:
+    return recalled_rows(run.settings, methods, reask)
 
 
 def fit(

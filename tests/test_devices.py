@@ -1,16 +1,32 @@
 """Precisions, compiling, CUDA, and two processes."""
 
+import importlib
+import json
+import re
 import shutil
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from conftest import CPU, NO_SCALER, ROOT, SMOKE, contents, gradients, ragged, rows_of, smoke, start
+from conftest import (
+    CPU,
+    NO_SCALER,
+    ROOT,
+    SMOKE,
+    contents,
+    gradients,
+    ragged,
+    refusal,
+    rows_of,
+    smoke,
+    start,
+)
 
 import data
 import train
 from devices import Machine
+from fast_ops import Linear
 from flags import parse_flags
 from prompter import METHODS, ICap
 from runs import Run
@@ -58,7 +74,7 @@ def test_sixteen_bit_runs_stay_close_to_fp32(tmp_path, finished, device, dtype):
 
 
 @pytest.mark.parametrize("native", [True, False])
-def test_pretrained_models_get_bf16_on_a_cpu_that_has_it(monkeypatch, tmp_path, native):
+def test_pretrained_models_get_bf16_on_a_processor_that_has_it(monkeypatch, tmp_path, native):
     def dtype(*flags):
         return parse_flags(["--device", "cpu", "--out", str(tmp_path), *map(str, flags)])[1].dtype
 
@@ -76,6 +92,88 @@ def test_a_resumed_run_and_a_variant_keep_their_dtype(tmp_path):
     smoke(tmp_path / "variant", "--from", tmp_path / "cut")
     for folder in (tmp_path / "variant", smoke(tmp_path / "cut")):
         assert contents(folder)["weights/icap.safetensors"] == whole["weights/icap.safetensors"]
+
+
+def test_attention_is_kept_off_cudnn():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    Machine(torch.device("cuda"))
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_mac_keeps_the_tiny_preset_off_mps_and_otherwise_frees_its_graphs(monkeypatch):
+    freed = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "empty_cache", lambda: freed.append(True))
+    for flags, kind in {"": "cpu", "--device mps": "mps", "--preset small": "mps"}.items():
+        assert Machine.on(parse_flags(flags.split())[1].device).device.type == kind
+    Machine(torch.device("mps"), micro_batch=2).map(lambda items: items, range(6))
+    assert len(freed) == 3
+
+
+def test_a_gpu_that_torch_cannot_use_gets_a_message(monkeypatch, capsys):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for flags in ([], ["--device", "cpu"]):
+        parse_flags(flags)
+        assert capsys.readouterr().err.count("cannot use this machine's GPU") == (not flags)
+
+    def no_kernels(*_):
+        raise RuntimeError("no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", no_kernels)
+    assert "see TORCH in the README" in refusal(train.main, [])
+
+
+def test_a_frozen_weight_is_cast_once_and_again_when_it_changes():
+    layer, x = Linear(8, 8).requires_grad_(False), torch.ones(2, 8, dtype=torch.bfloat16)
+
+    def casts():
+        with torch.autocast("cpu", torch.bfloat16):
+            with torch.profiler.profile() as profile:
+                ours = layer(x)
+            assert torch.equal(ours, torch.nn.functional.linear(x, layer.weight, layer.bias))
+        return sum(event.name == "aten::_to_copy" for event in profile.events())
+
+    assert [casts(), casts()] == [2, 0]
+    layer.weight.mul_(2)
+    assert [casts(), casts()] == [1, 0]
+
+
+@pytest.mark.slow
+def test_everything_runs_on_a_pretend_accelerator():
+    out, _ = start("-m", "pytest", "-q", "tests/on_pretend.py").communicate()
+    assert re.search(r"^\d+ passed in", out, re.MULTILINE), out
+
+
+@pytest.mark.slow
+def test_the_gpu_check_works_at_small_shapes(tmp_path):
+    flags = ["--device", "cpu", "--small", "--out", tmp_path / "out"]
+    process = start("scripts/gpu_check.py", *flags)
+    process.communicate()
+    results = json.loads((tmp_path / "out").read_text())
+    assert process.returncode == 0, results
+    assert 0 < results["world"]["result"]["resumed_from_step"] < 30
+    assert results["compiled"]["result"]["train_vs_peer"] > 0
+
+
+def test_the_gpu_check_goes_on_past_a_part_that_fails_or_overruns(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    check = importlib.import_module("gpu_check")
+    parts = {
+        "tests": lambda _, end: check.python(end, "-c", "exit('broken')"),
+        "world": lambda _, end: check.python(end - 999, "-c", "import time; time.sleep(99)"),
+        "compiled": lambda _, end: check.python(end, "-c", "print(end='fine')"),
+    }
+    monkeypatch.setattr(check, "PARTS", parts)
+    with pytest.raises(SystemExit, match="True"):
+        check.main(["--device", "cpu", "--out", str(tmp_path / "out")])
+    results = json.loads((tmp_path / "out").read_text())
+    assert "broken" in results["tests"]["error"] and "timed out" in results["world"]["error"]
+    assert results["compiled"]["result"] == "fine"
 
 
 @needs_cuda
@@ -114,7 +212,7 @@ def torchrun(*args):
         "-m", "torch.distributed.run", *loopback.split(), "--local-addr=127.0.0.1", *args
     )
     out, err = process.communicate(timeout=150)
-    assert process.returncode == 0, err
+    assert process.returncode == 0 and "Warning:" not in err, err
     return out
 
 

@@ -1,0 +1,118 @@
+"""Tests on the pretend accelerator. `test_devices.py` runs them in a process of their own."""
+
+import signal
+from dataclasses import replace
+
+import pretend
+import pytest
+import torch
+from conftest import SMOKE, output, rows_of
+
+import data
+import devices
+import evaluate
+import model
+import train
+from checkpoints import LOG_EVERY, Journal
+from devices import Machine
+from filler import FillerTuning
+from prompter import METHODS, ICap
+from runs import Run
+from settings import Recipe
+
+MACHINE = Machine(pretend.DEVICE)
+
+
+@pytest.fixture(autouse=True)
+def on_the_device(monkeypatch):
+    monkeypatch.setattr(devices, "_pick_device", lambda _: pretend.DEVICE)
+    pretend.waits.clear()
+    forward = model.Stack.forward
+
+    def never_on_the_host(stack, x, *args, **options):
+        assert x.device == pretend.DEVICE
+        return forward(stack, x, *args, **options)
+
+    monkeypatch.setattr(model.Stack, "forward", never_on_the_host)
+
+
+def command(out, *flags):
+    train.main([*SMOKE, "--max-examples", "3", "--out", str(out), *map(str, flags)])
+
+
+def test_every_stage_and_method_runs_answers_and_reports(tmp_path, capsys):
+    rows = [*METHODS, "icap-reask", "prefix-single"]
+    flags = "--method all --respell --scatter --control random-embedding --steps 2".split()
+    command(tmp_path, *flags, "--max-steps", 1, "--read-rows", "icap", "pointer-stopper", "qa")
+    assert "pretend" in capsys.readouterr().err
+    assert sum("em" in scores for scores in rows_of(tmp_path).values()) == 4
+    for row in rows:
+        assert "  1. " in output(capsys, tmp_path, "--ask", "Who is", "--row", row)
+    for row in ("icap", "pointer"):
+        assert "Wrote" in output(capsys, tmp_path, "--report", tmp_path / "page", "--row", row)
+    assert evaluate.load(tmp_path).method.slots.device == pretend.DEVICE
+
+
+def test_a_training_resumes_where_it_stopped_and_can_be_estimated(tmp_path, monkeypatch, capsys):
+    flags, update, calls = ["--max-steps", 4, "--stage", "enhance", "prompt"], train.update, []
+    command(tmp_path / "whole", *flags)
+
+    def stopping(*args):
+        calls.append(update(*args))
+        if len(calls) in (2, 7):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(train, "update", stopping)
+    for _ in range(2):
+        with pytest.raises(SystemExit):
+            command(tmp_path / "cut", *flags)
+    command(tmp_path / "cut", *flags)
+    assert Run.open(tmp_path / "cut").history() == Run.open(tmp_path / "whole").history()
+    command(tmp_path / "cut", "--estimate")
+    assert "Time:" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", [*METHODS, "filler"])
+def test_the_host_waits_only_for_log_lines_in_training(parts, world, name):
+    class Counting(Journal):
+        def record(self, step, *args):
+            super().record(step, *args)
+            if pretend.waits:
+                waited.append(step)
+            pretend.waits.clear()
+
+    parts, waited = replace(parts, relations=world.relations), []
+    method = FillerTuning(parts, world) if name == "filler" else METHODS[name](parts)
+    pairs = data.step_pairs(world.splits["train"])[: LOG_EVERY + 2]
+    train.optimise(name, method, Recipe(1e-3, 1, 1), pairs, (), MACHINE, Counting())
+    assert waited == [LOG_EVERY, len(pairs)]
+
+
+def test_the_host_waits_once_for_each_decoded_token(parts, world, monkeypatch):
+    plm, sizes = parts.plm.to(pretend.DEVICE), []
+    logits = plm.logits
+
+    def one_row_ends(states):  # at each step, so that rows are dropped too
+        sizes.append(len(states))
+        scores = logits(states)
+        scores[:, plm.config.eos] = -99
+        scores[0, plm.config.eos] = 99
+        return scores
+
+    monkeypatch.setattr(plm, "logits", one_row_ends)
+    plm.generate([[0, 5, 2]] * 5, model.Prompts(), 9)
+    assert sizes == [5, 4, 3, 2, 1] and len(pretend.waits) == 5
+
+
+@pytest.mark.parametrize("module", ["model", "prompter"])
+def test_a_tensor_that_is_left_on_the_host_is_caught(parts, world, monkeypatch, module):
+    method = ICap(parts).to(pretend.DEVICE)
+    monkeypatch.setattr(f"{module}.send", lambda tensor, device: tensor)
+    with pytest.raises(RuntimeError, match="two devices"):
+        method(data.step_pairs(world.splits["train"])[:2])
+
+
+def test_reading_a_value_counts_as_a_wait():
+    x = torch.ones(2, device=pretend.DEVICE)
+    assert (x.sum().item(), x.tolist(), bool(x[0]), len(x[x > 0])) == (2, [1, 1], True, 2)
+    assert len(pretend.waits) == 4

@@ -1,0 +1,87 @@
+"""What a command costs: `--estimate`, the check of the disk, and the time spent on saving."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from conftest import contents, refusal, smoke
+
+import checkpoints
+import cost
+import train
+from model import Bart
+from runs import Run
+
+
+def estimate(capsys, out, *flags):
+    capsys.readouterr()
+    smoke(out, *flags, "--estimate", "--json")
+    return json.loads(capsys.readouterr().out)
+
+
+def test_an_estimate_has_the_runs_steps_and_disk_and_creates_nothing(tmp_path, finished, capsys):
+    found = estimate(capsys, tmp_path / "run", "--method", "all")
+    assert not (tmp_path / "run").exists()
+    assert found["steps"] == {e["training"]: e["step"] for e in Run.open(finished).history()}
+    weights = [data for name, data in contents(finished).items() if name.endswith(".safetensors")]
+    headers = sum(8 + int.from_bytes(data[:8], "little") for data in weights)
+    assert found["disk_gb"] * 1e9 == pytest.approx(sum(map(len, weights)) - headers)
+    assert 0.05 < found["memory_gb"] < 50
+
+
+def test_an_estimate_leaves_out_what_is_finished_or_borrowed(tmp_path, finished, capsys):
+    assert estimate(capsys, finished)["steps"] == {}
+    flags = ["--from", finished, "--method", "prefix", "--prefix-lr", 1, "--read-rows", "prefix"]
+    assert set(estimate(capsys, tmp_path, *flags)["steps"]) == {"prefix", "reader-prefix"}
+
+
+def test_an_estimate_counts_every_step_and_question_but_does_only_a_few(
+    tmp_path, monkeypatch, capsys
+):
+    """By this clock a step takes a second, and so does decoding one row."""
+    ticks, update, generate = [], train.update, Bart.generate
+
+    def decoding(plm, sources, *args):
+        ticks.extend(sources)
+        return generate(plm, sources, *args)
+
+    monkeypatch.setattr(cost, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
+    monkeypatch.setattr(train, "update", lambda *args: ticks.append(update(*args)))
+    monkeypatch.setattr(Bart, "generate", decoding)
+    flags = ["--sizes", 40, 1, 20, "--max-examples", 40, "--max-steps", 30, "--micro-batch", 8]
+    flags += ["--enhance-batch", 8, "--icap-batch", 8, "--steps", 2, "--read-rows", "oracle"]
+    seconds, spent = estimate(capsys, tmp_path, *flags)["seconds"], len(ticks)
+    ticks.clear()
+    smoke(tmp_path, *flags)
+    assert seconds == pytest.approx(len(ticks), rel=0.01) and spent < len(ticks) / 3
+
+
+def test_a_run_that_cannot_fit_on_the_disk_is_refused_and_a_tight_one_warned(
+    tmp_path, monkeypatch, capsys
+):
+    needed, disk = estimate(capsys, tmp_path)["disk_gb"] * 1e9, SimpleNamespace()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    disk.free = needed - 9
+    assert "GB of disk" in refusal(smoke, tmp_path) and not Run.open(tmp_path).history()
+    disk.free = needed + 9
+    assert "GB of disk" in (smoke(tmp_path), capsys.readouterr().err)[1]
+    disk.free = 0  # and nothing is left to train
+    assert "GB of disk" not in (smoke(tmp_path), capsys.readouterr().err)[1]
+
+
+@pytest.mark.parametrize(
+    "flags, expected", [([], [10, 30, 50]), (["--checkpoint-seconds", 180], [10, 20, 30, 40, 50])]
+)
+def test_slow_saves_are_spread_out_unless_a_flag_says_how_often(
+    tmp_path, monkeypatch, flags, expected
+):
+    """By this clock a step takes 20 seconds, and so does a save."""
+    steps, saves = [], []
+    clock = SimpleNamespace(monotonic=lambda: 20 * (len(steps) + len(saves)))
+    monkeypatch.setattr(checkpoints, "time", clock)
+    monkeypatch.setattr(checkpoints.Progress, "save", lambda _, step: saves.append(step))
+    monkeypatch.setattr(train, "update", lambda *_: steps.append(1))
+    one_epoch = "--stage enhance --max-steps 50 --max-examples 40 --enhance-batch 1".split()
+    smoke(tmp_path, *flags, *one_epoch)
+    assert saves == expected

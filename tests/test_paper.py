@@ -1,0 +1,72 @@
+"""The `paper` preset follows the authors, and runs that began without that stay as they were."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import CPU, EXAMPLE, ROOT, contents, output, rows_of, smoke
+
+import train
+from flags import parse_flags
+from prompter import ICap, PromptTuning
+from runs import Run
+from settings import PAPER, SMALL, preset
+from weights import under_their_names
+
+SCRATCH = "--preset paper --plm scratch --prompter scratch".split()
+
+
+def test_the_paper_preset_has_none_of_our_additions():
+    paper = preset("paper", "lot")
+    assert paper.rounds == ["enhance"] and not (paper.cite or paper.swap_names or paper.filler)
+    assert paper.recipes["qa"].batch == 8
+
+
+def test_prompts_and_the_projection_start_as_the_authors_do(parts):
+    parts = replace(parts, settings=PAPER, lengths=(40, 40))
+    vectors, projection = PromptTuning(parts).vectors, ICap(parts).projection
+    assert 0.49 < vectors.abs().max() <= 0.5 and vectors.std() > 0.27
+    bound = projection.in_features**-0.5
+    assert projection.bias is not None and 0.9 * bound < projection.weight.abs().max() <= bound
+
+
+def test_a_projections_deviation_still_takes_effect_under_paper(parts):
+    settings = parse_flags(["--preset", "paper", "--projection-std", "3"])[0]
+    assert ICap(replace(parts, settings=settings)).projection.weight.std() > 2
+
+
+@pytest.mark.parametrize("settings, squared", [(PAPER, 3), (SMALL, 1)])
+def test_the_authors_clip_three_parts_each_on_its_own(parts, monkeypatch, settings, squared):
+    method = ICap(replace(parts, settings=settings))
+    optimizer, scaler = train.build_optimizer(method, CPU)
+    trained = [p for p in method.parameters() if p.requires_grad]
+    for parameter in trained:
+        parameter.grad = torch.ones_like(parameter)
+    monkeypatch.setattr(optimizer, "zero_grad", lambda: None)
+    train.update(optimizer, scaler, 0.5)
+    assert sum(p.grad.square().sum().item() for p in trained) == pytest.approx(squared, rel=1e-3)
+    assert {group["lr"] for group in optimizer.param_groups} == {0.5}
+
+
+def test_a_released_paper_run_goes_on_with_the_set_up_that_it_began_with(tmp_path, capsys):
+    folder = shutil.copytree(ROOT / "tests" / "released" / "paper", tmp_path / "run")
+    stored = contents(folder)["weights/icap.safetensors"]
+    flags = [*SCRATCH, "--dataset", EXAMPLE, "--width", 4, "--max-steps", 1, "--max-examples", 2]
+    smoke(folder, *flags, "--method", "icap", "prompt")
+    assert "keeps the --plain-projection" in capsys.readouterr().err
+    assert contents(folder)["weights/icap.safetensors"] == stored
+    assert Run.open(folder).load("icap").projection.bias is None
+    assert "Answer:" in output(capsys, folder, "--ask", "What is")
+
+
+def test_every_stage_runs_on_a_plm_that_is_published_as_one_fp16_pickle(tmp_path, finished):
+    model = shutil.copytree(finished / "plm", tmp_path / "model")
+    (model / "model.safetensors").unlink()
+    tensors = {k: v.half() for k, v in under_their_names(Run.open(finished).bart()).items()}
+    del tensors["final_logits_bias"]
+    torch.save(tensors, model / "pytorch_model.bin")
+    run = smoke(tmp_path / "run", *SCRATCH, "--plm", model, "--method", "icap", "prompt", "qa")
+    assert set(rows_of(run)) == {"unprompted", "icap", "prompt", "qa", "oracle"}
+    assert json.loads((run / "run.json").read_text())["settings"]["clip_apart"]
