@@ -6,7 +6,6 @@ question or a chain, only loose words, and facts and names drawn at random.
 """
 
 import random
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -128,30 +127,35 @@ class ScatterTuning(NoisyTuning):
         return [bos, *filler(self.words, 2), *cloze, *rest, eos]
 
 
-def respellings(name: str) -> list[str]:
-    """As another text might have it: in Title Case, without its "(film)", without a middle word."""
-    words = (bare := re.sub(r" \([^()]*\)$", "", name)).split()
-    shorter = [" ".join([words[0], *words[2:]])] if len(words) == 3 else []
-    return list(dict.fromkeys([name.title(), bare, *shorter]))
-
-
 class RespellTuning(FineTuning):
     """A PLM that knows a fact of "Crimen a las tres" may not know one of "Crimen A Las Tres"."""
 
     def __init__(self, parts: Parts, dataset: Dataset) -> None:
         super().__init__(parts)
-        triples = {triple for example in dataset.examples for triple in example.triples}
-        self.others: dict[object, list[Cloze]] = {}
-        for triple in triples:
-            names = [n for n in respellings(triple.subject) if not self.tokenizer.unknown_words(n)]
-            self.others[triple.clozes[-1]] = [triple._replace(subject=n).clozes[-1] for n in names]
-        for clozes in self.others.values():  # a spelling that is some subject's own stays its own
-            clozes[:] = [cloze for cloze in clozes if cloze not in self.others]
+        triples = sorted({triple for example in dataset.examples for triple in example.triples})
+        self._triples: dict[object, Triple] = {triple.clozes[-1]: triple for triple in triples}
+        self._subjects = [triple.subject for triple in triples]
+        self._taken = {(triple.subject.lower(), triple.relation) for triple in triples}
+
+    def _respell(self, name: str) -> str:
+        """As another text might have it: with words dropped, with others added, in Title Case."""
+        words = name.split()
+        if len(words) > 2 and random.random() < 0.6:
+            kept = random.sample(range(len(words)), random.randint(2, len(words) - 1))
+            words = [words[i] for i in sorted(kept)]
+        if random.random() < 0.4:  # the end of another name, such as "(film)" or "of Savoy"
+            place, other = random.randint(1, len(words)), random.choice(self._subjects).split()
+            words[place:place] = other[random.randrange(len(other)) :][-2:]
+        return " ".join(words).title() if random.random() < 0.7 else " ".join(words)
 
     def source(self, context: Context) -> list[int]:
-        others = self.others.get(context[0])
-        if others and random.random() < 0.75:  # its own spelling stays known
-            context = (random.choice(others),)
+        triple = self._triples.get(context[0])
+        if triple and random.random() < 0.85:  # its own spelling stays known
+            name = self._respell(triple.subject)
+            own = name.lower() == triple.subject.lower()
+            other = (triple._replace(subject=name).clozes[-1],)
+            if (own or (name.lower(), triple.relation) not in self._taken) and self.fits(other):
+                context = context if self.tokenizer.unknown_words(name) else other
         return super().source(context)
 
 

@@ -114,7 +114,7 @@ SMALL = Settings(
     scatter=True,
     recipes={
         "enhance": Recipe(2e-4, 11, 16),
-        "respell": Recipe(1e-4, 3, 16),
+        "respell": Recipe(1e-4, 5, 16),
         "scatter": Recipe(1.5e-4, 4, 16, (0, 2)),
         "icap": Recipe(1e-4, 6, 8, (6, 2)),
         "prompt": Recipe(2e-2, 3, 8, (10, 4)),

@@ -13,7 +13,7 @@ import evaluate
 import train
 from corpora import load_dataset
 from data import Dataset, Example, Triple
-from filler import RespellTuning, respellings
+from filler import RespellTuning
 from prompter import Pointer
 from runs import Run
 from settings import Recipe
@@ -102,11 +102,12 @@ def test_more_extra_questions_than_there_are_and_an_unknown_row_are_refused(tmp_
 
 
 def test_respelling_varies_a_subject_but_never_into_another_one(parts):
-    assert respellings("Ann van Dyke (poet)") == ["Ann Van Dyke (Poet)", "Ann van Dyke", "Ann Dyke"]
-    triples = (Triple("Red (film)", "r", "a"), Triple("Red", "r", "b"))
+    triples = (Triple("Al van Bo", "r", "a"), Triple("Al Bo", "r", "b"), Triple("(film)", "s", "b"))
     splits = {"train": [Example("q", tuple(t.text for t in triples), "a", triples)]}
-    tokenizer = Tokenizer.from_words(["a b is r of Red (film) (Film)"])
+    tokenizer = Tokenizer.from_words(["a b is r of Al van Van Bo (film)"])
     method = RespellTuning(replace(parts, tokenizer=tokenizer), Dataset(splits, {}, 1))
     random.seed(0)
-    shown = {tokenizer.decode(method.source((triples[0].clozes[-1],))) for _ in range(50)}
-    assert shown == {"is r of Red (film)", "is r of Red (Film)"}
+    sources = [method.source((triples[0].clozes[-1],)) for _ in range(500)]
+    shown = {tokenizer.decode(source).removeprefix("is r of ") for source in sources}
+    assert shown > {"Al van Bo", "Al Van Bo", "Van Bo", "Al van Bo (film)"} and "Al Bo" not in shown
+    assert not any(tokenizer.encode("unheard")[0] in source for source in sources)
