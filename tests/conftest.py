@@ -29,6 +29,11 @@ torch.set_num_threads(1)  # models this small gain nothing from more
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore Ctrl-C
 
 
+def pytest_collection_modifyitems(items):
+    """The longest test starts first, so that the other worker can take over what it holds up."""
+    items.sort(key=lambda item: "tutorial_runs" not in item.name)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
