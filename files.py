@@ -1,30 +1,41 @@
 """Text and JSON files: reads that name the line at fault, and writes that are all or nothing."""
 
+import gzip
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from safetensors import SafetensorError
 
 from errors import UserError
 
 
+def _open(path: Path, errors: str = "strict") -> IO[str]:
+    opener: Any = gzip.open if path.suffix == ".gz" else open
+    return opener(path, "rt", encoding="utf-8-sig", errors=errors)
+
+
 @contextmanager
-def _decoding(path: Path) -> Iterator[None]:
+def _text(path: Path) -> Iterator[IO[str]]:
     try:
-        yield
+        with _open(path) as file:
+            yield file
     except UnicodeDecodeError:
-        line = path.read_text("utf-8", "replace").partition("\ufffd")[0].count("\n") + 1
+        with _open(path, "replace") as file:
+            line = file.read().partition("\ufffd")[0].count("\n") + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    except (EOFError, gzip.BadGzipFile, zlib.error):
+        raise UserError(f"{path} is cut short, damaged or not a gzip file") from None
 
 
 def read_text(path: Path) -> str:
-    with _decoding(path):
-        return path.read_text(encoding="utf-8-sig")
+    with _text(path) as file:
+        return file.read()
 
 
 def read_lines(path: Path) -> dict[str, str]:
@@ -52,7 +63,7 @@ def read_json(path: Path) -> Any:
 
 def read_records(path: Path, **options: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object of a JSON Lines file, after its place ("FILE, line N")."""
-    with _decoding(path), path.open(encoding="utf-8-sig") as file:
+    with _text(path) as file:
         for number, line in enumerate(file, 1):
             if line.strip():
                 record = parse_json(line.strip(), path, number, **options)

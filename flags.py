@@ -343,7 +343,8 @@ def _evaluate_parser() -> argparse.ArgumentParser:
     add("--dataset", help="world, 2wiki, r4c, lot, or your folder")
     add("--split", type=str.lower, choices=SPLITS, default="test", help="default: test")
     add("--data-dir", type=Path, default=Path("data"), help="the paper's data (default: data)")
-    add("--seed", type=int, default=0, help="of the built-in world")
+    add("--seed", type=int, default=0, help="of the built-in world and the slice")
+    add("--sizes", type=number(int, 0), nargs=3, metavar="N", help="the slice, as in train.py")
     add_device_flags(parser)
     return parser
 
@@ -367,9 +368,9 @@ def parse_evaluate_flags(argv: list[str] | None) -> argparse.Namespace:
 
     idle = partial(warn_if_given, parser, args)
     if args.runs:
-        idle("a run is scored on its own test split", "split", "seed", "data-dir")
-    elif (name := built_in(args.dataset)) != "world":
-        idle("it draws the built-in world", "seed")
+        idle("a run is scored on its own test split", "split", "seed", "sizes", "data-dir")
+    elif (name := built_in(args.dataset)) != "world" and not args.sizes:
+        idle("it draws the built-in world, and the slice of --sizes", "seed")
     if not args.runs and name not in CORPORA:
         idle(f"it is for {', '.join(CORPORA)}", "data-dir")
     if args.overlap:

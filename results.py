@@ -4,13 +4,12 @@ import argparse
 import json
 import statistics
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import metrics
 from attention import closest
 from corpora import load_split
-from data import SPLITS
+from data import SPLITS, Example, take
 from errors import UserError, tell
 from rows import KINDS, Row
 from runs import Run
@@ -155,7 +154,11 @@ def worked_example(run: Run) -> str:
 
 def on_dataset(args: argparse.Namespace) -> str:
     """What `evaluate.py --overlap` and `--predictions` print."""
-    load = partial(load_split, args.dataset, data_dir=args.data_dir, seed=args.seed)
+
+    def load(split: str) -> list[Example]:
+        whole = load_split(args.dataset, split, args.data_dir, args.seed)
+        return take(dict.fromkeys(SPLITS, whole), args.sizes or (0, 0, 0), args.seed)[split]
+
     if args.overlap:
         counts = metrics.overlap({split: load(split) for split in SPLITS})
         lines = [["training facts", "questions", "none", "under half", "half or more", "all"]]

@@ -1,8 +1,9 @@
+import gzip
 import json
 import random
 
 import pytest
-from conftest import EXAMPLE, refusal
+from conftest import EXAMPLE, refusal, rows_of
 
 import evaluate
 import metrics
@@ -84,3 +85,12 @@ def test_unicode_form_and_spacing_do_not_change_a_score():
     untidy = "Zoe\u0308  Keel"
     scores = metrics.score_one(example, {"recalled": [f"{untidy} is it"], "answer": untidy})
     assert len(scores) == 6 and set(scores.values()) == {1}
+
+
+def test_gzipped_predictions_of_a_slice_score_as_their_run_does(finished, tmp_path, capsys):
+    packed = gzip.compress((finished / "predictions" / "icap.test.jsonl").read_bytes())
+    (path := tmp_path / "icap.test.jsonl.gz").write_bytes(packed)
+    flags = ["--predictions", path, "--dataset", "world", "--sizes", 7, 7, 7]
+    assert printed(capsys, *flags) == rows_of(finished)["icap"]
+    path.write_bytes(packed[:-20])
+    assert "cut short" in refusal(printed, capsys, *flags)
