@@ -1,14 +1,16 @@
 import gzip
 import json
 import random
+import re
 
 import pytest
-from conftest import EXAMPLE, refusal, rows_of
+from conftest import EXAMPLE, ROOT, refusal, rows_of
 
 import evaluate
 import metrics
 from corpora import load_split
 from data import Example, Triple
+from results import COLUMNS
 
 
 def printed(capsys, *flags):
@@ -94,3 +96,14 @@ def test_gzipped_predictions_of_a_slice_score_as_their_run_does(finished, tmp_pa
     assert printed(capsys, *flags) == rows_of(finished)["icap"]
     path.write_bytes(packed[:-20])
     assert "cut short" in refusal(printed, capsys, *flags)
+
+
+@pytest.mark.parametrize("row", ["pointer", "pointer-stopper", "oracle", "unprompted"])
+def test_the_stored_predictions_give_the_documented_figures(shared, capsys, row):
+    flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 100, 200, 1000]
+    path = ROOT / "docs" / "predictions" / f"{row}.test.jsonl.gz"
+    scores = printed(capsys, "--predictions", path, *flags)
+    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+    cells = re.search(rf"\| {row} +\|.*", page)[0].split("|")[3:-1]
+    shown = {m: cell.split()[0] for m, cell in zip(COLUMNS, cells, strict=True) if cell.strip()}
+    assert len(shown) >= 2 and shown == {m: f"{scores[m]:.1f}" for m in shown}
