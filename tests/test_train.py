@@ -67,7 +67,8 @@ def test_filler_surrounds_and_splits_the_cloze_and_fills_decoder_slots(parts, wo
         remaining = iter(rest)
         assert all(token in remaining for token in cloze)  # all there, in order
     assert whole == {True, False}
-    assert {method.prompt([context])[0].decoder.shape[1] for _ in range(60)} == {0, 1, 2}
+    slots = [method.prompt([context])[0].decoder for _ in range(60)]
+    assert {None if own is None else own.shape[1] for own in slots} == {None, 1, 2}
 
 
 def test_scattering_leaves_one_unsaid_subject_for_the_cue(parts, world):
