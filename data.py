@@ -215,9 +215,11 @@ def reader_pairs(
     """q and a chain (gold, recalled or empty) -> the answer, or "citation; answer" """
     pairs = []
     for example, chain in zip(examples, chains, strict=True):
-        head, joined, _ = example.answer.partition(JOINER)
-        citation = example.citation or (joined and head)  # so that no answer is taken for both
-        target = citation + JOINER + example.answer if cite and citation else example.answer
+        target = example.answer
+        if cite and (citation := example.citation):
+            target = citation + JOINER + target
+        elif cite and (head := target.partition(JOINER)[0]) not in ("", target):
+            target = head + JOINER + target  # or its first part would be taken for a citation
         pairs.append(Pair((example.question, *chain), target))
     return pairs
 
