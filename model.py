@@ -333,7 +333,8 @@ class Bart(nn.Module):
         batch = alive = outputs
         states = self.decode(outputs, prompts, memories, caches)
         for step in range(limit):
-            for output, token in zip(alive, self.logits(states).argmax(1).tolist(), strict=True):
+            likeliest = self.logits(states).max(1).indices  # as argmax, but faster in bf16
+            for output, token in zip(alive, likeliest.tolist(), strict=True):
                 if token != self.config.eos:
                     output.append(token)
             alive = [output for output in alive if len(output) > step]

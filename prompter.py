@@ -80,7 +80,7 @@ class Method(nn.Module):
         if stop is not None:
             last = send(torch.tensor([int(pair.last) for pair in pairs]), logits.device)
             stop_loss = F.cross_entropy(stop, last, reduction="sum")
-        return loss, stop_loss, logits.detach().argmax(1) == labels
+        return loss, stop_loss, logits.detach().max(1).indices == labels
 
     @torch.no_grad()
     def say(self, contexts: list[Context], limit: int) -> list[tuple[str, float]]:
