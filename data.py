@@ -172,10 +172,20 @@ class Pair(NamedTuple):
 
 def enhance_pairs(clozes: Clozes, mask: str) -> list[Pair]:
     """A fact with one element masked -> the whole fact."""
-    return [
+    pairs = [
         Pair((cloze,), fact)
         for fact, forms in clozes.items()
         for cloze in (forms if mask == "all" else forms[-1:])
+    ]
+    return pairs + _item_pairs(clozes) if mask == "items" else pairs
+
+
+def _item_pairs(clozes: Clozes) -> list[Pair]:
+    """From LoT's "A bird has a wing, tail.": "A bird <mask> wing." -> "A bird has a wing." """
+    return [
+        Pair((Cloze(no_relation.before, f" {item}."),), f"{no_objects.before} {item}.")
+        for no_relation, no_objects in clozes.values()
+        for item in dict.fromkeys(no_relation.after.strip(" .").split(", "))
     ]
 
 

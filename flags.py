@@ -100,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("ablations").add_argument
     add("--enhance", action=switch, help="make the PLM memorise the facts first")
-    add("--mask", choices=["object", "all"], help="which elements enhancement masks")
+    add("--mask", choices=["object", "all", "items"], help="which elements enhancement masks")
     add("--filler", action=switch, help="bury each cloze in random words during enhancement")
     add("--respell", action=switch, help="then go on with subjects spelt in other ways")
     add("--scatter", action=switch, help="then go on with each subject moved among other names")
@@ -228,6 +228,8 @@ def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
         raise UserError(f"--width {settings.width} must be a multiple of --heads {settings.heads}")
     if 28 * settings.layers * settings.width**2 > _MOST_PARAMETERS:
         raise UserError(f"--width and --layers give over {_MOST_PARAMETERS:,} parameters")
+    if settings.mask == "items" and args.dataset != "lot":
+        raise UserError("--mask items needs --dataset lot: only its facts are lists of objects")
     if args.data_dir and args.dataset not in CORPORA:
         warn(f"--data-dir has no effect: it is for {', '.join(CORPORA)}")
     args.seed, args.data_dir = settings.seed, args.data_dir or Path("data")

@@ -212,6 +212,27 @@ def test_a_lot_slice_takes_the_clozes_of_the_subjects_it_mentions(shared):
     assert all(any(fact.startswith(subject + " ") for subject in subjects) for fact in facts)
 
 
+def test_masking_items_adds_each_listed_object_once_with_its_relation_masked():
+    fact = "A bird does not have a stump, tree trunk, stump."
+    forms = [Cloze("A bird", " stump, tree trunk, stump."), Cloze("A bird does not have a", ".")]
+    assert data.enhance_pairs({fact: forms}, "items") == [
+        Pair((forms[1],), fact),
+        Pair((Cloze("A bird", " stump."),), "A bird does not have a stump."),
+        Pair((Cloze("A bird", " tree trunk."),), "A bird does not have a tree trunk."),
+    ]
+
+
+def test_lots_second_facts_are_taught_whole_only_as_items(shared):
+    dataset = load_dataset("lot", shared / "data", sizes=(20, 20, 1))
+    wanted = {e.facts[1] for e in dataset.splits["train"] + dataset.splits["valid"]}
+    assert wanted <= {pair.target for pair in data.enhance_pairs(dataset.clozes, "items")}
+    assert len(wanted & dataset.clozes.keys()) < len(wanted) / 2
+
+
+def test_masking_items_is_refused_where_facts_are_no_lists(tmp_path):
+    assert "needs --dataset lot" in refusal(smoke, tmp_path, "--mask", "items")
+
+
 def test_a_dataset_may_have_other_usual_file_names_arrays_and_capitals(tmp_path):
     for split, name in {"train": "Train.json", "valid": "dev.jsonl", "test": "test.json"}.items():
         rows = map(json.loads, (EXAMPLE / f"{split}.jsonl").read_text().splitlines())
