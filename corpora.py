@@ -177,14 +177,14 @@ def read_examples(path: Path) -> list[Example]:
         raise UserError(f"{path}, line 1: the split is empty. It needs at least one question.")
     _warn_of(
         list(filter(_looks_flat, examples)),
-        'are read as three sentences. If "facts" is one triple, it needs inner brackets: [[…]]',
+        'a row is read as three sentences. If "facts" is one triple, add inner brackets: [[…]]',
     )
     return examples
 
 
 def _warn_of(examples: list[Example], trouble: str) -> None:
     if examples:
-        warn(f"{len(examples)} rows (the first: {examples[0].origin}) {trouble}")
+        warn(f"{trouble} ({len(examples)} in all; the first: {examples[0].origin})")
 
 
 def _split_path(folder: Path, split: str) -> Path:
@@ -256,7 +256,7 @@ def load_dataset(
     splits = take(whole, sizes, seed)
     asked = {example.question.lower() for example in splits["train"]}
     seen = [example for example in splits["test"] if example.question.lower() in asked]
-    _warn_of(seen, "are test questions that also stand in training, which flatters the scores")
+    _warn_of(seen, "test questions also stand in training, which flatters the scores")
     if name in CORPORA:
         dataset = Dataset(splits, CORPORA[name].clozes(data_dir, splits), CORPORA[name].steps)
     else:
