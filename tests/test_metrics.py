@@ -120,3 +120,15 @@ def test_each_seeds_stored_predictions_give_its_documented_recall(shared, seed):
         path = ROOT / "docs" / "predictions" / f"seed{seed}" / f"{row}.test.jsonl.gz"
         scores = metrics.score(test, metrics.read_predictions(path, test))
         assert sum(scores["evi_r_star"]) == int(by_seed[seed]), row
+
+
+def test_lots_stored_predictions_give_the_documented_figures(shared, capsys):
+    flags = ["--dataset", "lot", "--data-dir", shared / "data", "--sizes", 2000, 100, 300]
+    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+    shown = re.findall(r"\| `(lot-\w+)` \| `(\w+)` \|(.*)", page)
+    assert len(shown) == 6
+    for run, row, cells in shown:
+        path = ROOT / "docs" / "predictions" / run / f"{row}.test.jsonl.gz"
+        scores = printed(capsys, "--predictions", path, *flags)
+        figures = [f"{scores[metric]:.1f}" for metric in ("evi_r", "evi_r_star", "em")]
+        assert re.findall(r"(\S+) ±", cells) == figures, path
