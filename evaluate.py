@@ -63,7 +63,9 @@ def score(examples: list[Example], chains: Chains, answers: Sequence[str] = ()) 
 
 def knowledge(dataset: Dataset, scope: Scope, machine: Machine = CPU) -> dict[str, bool]:
     """Whether the PLM, with no prompt, completes each fact from its cloze."""
-    unprompted, probes = scope.unprompted(), enhance_pairs(dataset.clozes, "object")
+    unprompted = scope.unprompted()
+    mask = "items" if unprompted.settings.mask == "items" else "object"  # one cloze for each fact
+    probes = enhance_pairs(dataset.clozes, mask)
     if unprompted.tokenizer.mask >= unprompted.plm.config.vocabulary:
         return {}  # a PLM with no <mask> cannot be asked
     said = _say(unprompted, [p.context for p in probes], scope.limit, machine, "knowledge")

@@ -17,6 +17,7 @@ import download
 from corpora import WIKI_RELATIONS, load_dataset, read_examples
 from data import Cloze, Example, Pair, Triple
 from errors import UserError
+from runs import Run
 from world import build_world
 
 WORDS = ["is", "of", "Red", "2", "Żuławski", "北京", "भारत", "</s>", "a;b", '"q"', "\\", "😀"]
@@ -227,6 +228,12 @@ def test_lots_second_facts_are_taught_whole_only_as_items(shared):
     wanted = {e.facts[1] for e in dataset.splits["train"] + dataset.splits["valid"]}
     assert wanted <= {pair.target for pair in data.enhance_pairs(dataset.clozes, "items")}
     assert len(wanted & dataset.clozes.keys()) < len(wanted) / 2
+
+
+def test_an_item_that_was_taught_is_probed_and_counts_as_taught(shared, tmp_path):
+    flags = ["--dataset", "lot", "--data-dir", shared / "data", "--preset", "tiny"]
+    run = Run.open(smoke(tmp_path, *flags, "--mask", "items", "--stage", "enhance"))
+    assert {example.facts[1] for example in run.gold()} <= set(run.taught())
 
 
 def test_masking_items_is_refused_where_facts_are_no_lists(tmp_path):
