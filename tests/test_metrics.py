@@ -9,7 +9,7 @@ from conftest import EXAMPLE, ROOT, refusal, rows_of
 import evaluate
 import metrics
 from corpora import load_split
-from data import SPLITS, Example, Triple, take
+from data import Example, Triple
 from results import COLUMNS
 
 
@@ -110,16 +110,15 @@ def test_the_stored_predictions_give_the_documented_figures(shared, capsys, row)
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
-def test_each_seeds_stored_predictions_give_its_documented_recall(shared, seed):
-    whole = load_split("2wiki", "test", shared / "data", seed)
-    test = take(dict.fromkeys(SPLITS, whole), (200, 40, 100), seed)["test"]
+def test_each_seeds_stored_predictions_give_its_documented_recall(shared, capsys, seed):
+    flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 200, 40, 100]
     page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
     shown = re.findall(r"\| `(\w+)` \| (\d+) \| (\d+) \| (\d+) \|", page)
     assert len(shown) == 6
     for row, *by_seed in shown:
         path = ROOT / "docs" / "predictions" / f"seed{seed}" / f"{row}.test.jsonl.gz"
-        scores = metrics.score(test, metrics.read_predictions(path, test))
-        assert sum(scores["evi_r_star"]) == int(by_seed[seed]), row
+        scores = printed(capsys, "--predictions", path, "--seed", seed, *flags)
+        assert scores["evi_r_star"] == int(by_seed[seed]), row
 
 
 def test_lots_stored_predictions_give_the_documented_figures(shared, capsys):
