@@ -13,7 +13,12 @@ import train
 from runs import Run
 
 RELEASED = ROOT / "tests" / "released"
-INTERFACE = json.loads((RELEASED / "7d659c8.json").read_text())  # printed by interface.py
+
+
+@pytest.fixture(params=["7d659c8", "e195f3c"])
+def release(request):
+    """The names and flags of a released commit, as `interface.py` printed them."""
+    return json.loads((RELEASED / f"{request.param}.json").read_text())
 
 
 def accepts_every_call(now, then):
@@ -24,9 +29,9 @@ def accepts_every_call(now, then):
     return same_places and kept and all(p in then or p.endswith("=") for p in now)
 
 
-def test_every_released_name_takes_the_arguments_that_it_took():
+def test_every_released_name_takes_the_arguments_that_it_took(release):
     broken = []
-    for path, then in INTERFACE["names"].items():
+    for path, then in release["names"].items():
         module, *names = path.split(".")
         owner = functools.reduce(getattr, names[:-1], importlib.import_module(module))
         if not hasattr(owner, names[-1]) and names[-1] not in interface.members(owner):
@@ -39,8 +44,8 @@ def test_every_released_name_takes_the_arguments_that_it_took():
 
 
 @pytest.mark.parametrize("command", interface.COMMANDS)
-def test_every_released_flag_and_choice_is_still_there(command):
-    assert set(INTERFACE[command]) <= set(interface.flags(command))
+def test_every_released_flag_and_choice_is_still_there(release, command):
+    assert set(release[command]) <= set(interface.flags(command))
 
 
 @pytest.mark.parametrize("name", ["run-v1", "run-v2"])
