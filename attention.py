@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from model import Attention, attention_weights
-from prompter import Chain, ICap, Method, Pointer
+from prompter import Chain, ICap, Method
 
 
 class Word(NamedTuple):
@@ -96,8 +96,8 @@ def describe_step(
     context = (question, *chain.facts[: j if chain.stops else 0])  # a single pass has one context
     if isinstance(method, ICap):
         step["attended"] = most_attended(word_attention(method, context))
-    if isinstance(method, Pointer):
-        step["cloze"] = "<mask>".join(method.point([context])[0][0])
+    if cloze := method.written_prompt(context):
+        step["cloze"] = cloze
     if nearest := nearest_words(method, context):
         step["nearest"] = nearest
     return step

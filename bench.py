@@ -70,7 +70,7 @@ def training_step(model: Method | peers.Peer, machine: Machine) -> Step:
     """Both sides use fused AdamW and clip the gradient."""
     optimizer, scaler = train.build_optimizer(model, machine)
     if machine.compile and isinstance(model, Method):
-        train.compile_layers(model)
+        devices.compile_layers(model)
 
     def step(machine: Machine, batch: list[Pair]) -> Tensor:
         if isinstance(model, Method):

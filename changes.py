@@ -17,7 +17,8 @@ from settings import ROUNDS, SCRATCH, Recipe, Settings
 
 # Other files only store or show results, or supply data and settings, which are checked by value.
 _SOURCE_FILES = """checkpoints data evaluate fast_ops filler model prompter rows tokenizer train
-weights""".split()
+weights _support/citing _support/log _support/parts _support/text _support/traits
+commands/train""".split()
 _SHAPE = {"width", "heads", "layers"}
 _TUNING = {"dropout", "freeze-embeddings"}
 _ROUNDS = {"mask", "filler", "respell", "scatter"}
@@ -46,7 +47,7 @@ def _fingerprint(path: Path) -> str:
 
 
 # Read at import, so that it describes the code that is running.
-SOURCE = {f"{n}.py": _fingerprint(Path(__file__).with_name(f"{n}.py")) for n in _SOURCE_FILES}
+SOURCE = {f"{n}.py": _fingerprint(Path(__file__).parent / f"{n}.py") for n in _SOURCE_FILES}
 
 
 def changed_files(source: dict[str, str], other: dict[str, str]) -> set[str]:
@@ -121,8 +122,10 @@ def inputs(name: str, settings: Settings) -> set[str]:
         keys |= _TUNING
     if method.has_prompter:
         keys |= _PROMPTER | (shape(settings.prompter) or {"random-prompter"})
-    if method.writes_clozes:
-        keys = keys - _PROJECTION | {"extra-questions"}
+    if not method.has_prompt_vectors:
+        keys -= _PROJECTION
+    if method.takes_extra_questions:
+        keys |= {"extra-questions"}
     if settings.plain_projection:
         keys -= {"projection-std"}
     if issubclass(method, PromptTuning):

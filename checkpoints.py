@@ -1,28 +1,25 @@
-"""What the training loop reports to: the log, the best epoch and, for a run folder, checkpoints."""
+"""Checkpoints: saving a training as it goes, and taking it up again after an interruption."""
 
-import math
 import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from _support.log import LOG_EVERY as LOG_EVERY
+from _support.log import BestEpoch, Log
 from devices import Machine
-from errors import UserError
 from files import atomic
 from runs import Run
 from weights import read_tensors
 
-LOG_EVERY = 10  # steps; only then does the host wait for the device
 
-
-class Progress:
-    """How far one training has come: its step, its weights and its best weights."""
+class Progress(BestEpoch):
+    """All that a checkpoint holds: the step, the weights, the best weights and the optimiser."""
 
     def __init__(
         self,
@@ -32,26 +29,16 @@ class Progress:
         scaler: torch.GradScaler,
     ) -> None:
         """If `path` has a checkpoint, the model, the optimiser and the scaler go back to it."""
+        super().__init__(model)
         self.path, self.optimizer, self.scaler = path, optimizer, scaler
-        self.weights = {key: p for key, p in model.named_parameters() if p.requires_grad}
         saved = read_tensors(path) if path and path.exists() else {}
         self.step: int = saved.get("step", 0)
-        self.best_score: tuple[float, float] = saved.get("best_score", (-1.0, 0.0))
-        self.best: dict[str, Tensor] = saved.get("best", {})
-        self.unlogged: list[float] = saved.get("unlogged", [])  # losses since the last log line
+        self.unlogged: list[float] = saved.get("unlogged", [])  # losses since the last log entry
         if saved:
+            self.best_score, self.best = saved["best_score"], saved["best"]
             model.load_state_dict(saved["weights"], strict=False)
             optimizer.load_state_dict(saved["optimizer"])
             scaler.load_state_dict(saved["scaler"] or scaler.state_dict())
-
-    def keep_if_best(self, exact: float, loss: float) -> None:
-        """More exact targets win, and a tie goes to the lower loss."""
-        if (exact, -loss) > self.best_score:
-            self.best_score = (exact, -loss)
-            self.best = {key: p.detach().to("cpu", copy=True) for key, p in self.weights.items()}
-
-    def finite(self) -> bool:
-        return bool(torch.stack([w.isfinite().all() for w in self.weights.values()]).all())
 
     def save(self, step: int) -> None:
         self.step = step
@@ -63,16 +50,12 @@ class Progress:
                 torch.save(state, file)
 
 
-class Journal:
-    """`entries` is the log. Given a run, it also writes the log and checkpoints into its folder."""
+class Journal(Log):
+    """A training log. Given a run, it also writes the log and checkpoints into the run's folder."""
 
     def __init__(self, run: Run | None = None) -> None:
+        super().__init__()
         self.run, self._signal = run, 0
-        self.entries: list[dict[str, Any]] = []
-
-    def losses(self, name: str) -> dict[int, float]:
-        """Of one training, by step. Each is the mean since the one before."""
-        return {e["step"]: e["loss"] for e in self.entries if e["training"] == name}
 
     @contextmanager
     def resume(
@@ -84,60 +67,39 @@ class Journal:
         scaler: torch.GradScaler,
         machine: Machine,
     ) -> Iterator[int]:
-        """Go back to the training's checkpoint, if any, and yield the number of steps it has done.
-
-        At the end the model gets the weights of its best epoch.
-        """
+        """Go back to the training's checkpoint, if any, and yield the number of steps it holds."""
         run = self.run
         if run and run.has_moved_past(name):
             yield steps
             return
-        progress = Progress(run.checkpoint_path(name) if run else None, model, optimizer, scaler)
+        path = run.checkpoint_path(name) if run else None
+        self._progress = progress = Progress(path, model, optimizer, scaler)
         if run:
             run.begin(name, progress.step)
-        self._name, self._steps, self._machine, self._progress = name, steps, machine, progress
-        self._losses = [torch.tensor(loss, device=machine.device) for loss in progress.unlogged]
-        began = time.monotonic()
-        self._next_save = began + machine.checkpoint_seconds
-        with machine.progress(name, steps, progress.step) as self._bar, self._deferring_signals():
+        self._next_save = time.monotonic() + machine.checkpoint_seconds
+        following = self._following(name, steps, model, machine, progress, progress.step)
+        with following, self._deferring_signals():
+            self._losses = [torch.tensor(loss, device=machine.device) for loss in progress.unlogged]
             yield progress.step
             self._save_and_stop_if_asked(steps)
-        model.load_state_dict(progress.best, strict=False)
-        best = f", {100 * progress.best_score[0]:.1f}% of valid targets exact" * bool(progress.best)
-        machine.tell(f"{name}: {steps} steps in {time.monotonic() - began:.0f} s{best}")
-        del self._progress  # and with it the optimiser's state
+        del self._progress  # This frees the optimiser's state.
 
     def record(self, step: int, loss: Tensor, ends_epoch: bool, valid: Sequence[float]) -> None:
-        """`valid` is empty, or the share of exact targets and the loss on the valid split."""
-        self._losses.append(loss)
-        if step % LOG_EVERY == 0 or ends_epoch:
-            self._log(step, valid)
-            self._machine.forget_shapes()
-            if self.run and self._machine.greatest(int(time.monotonic() >= self._next_save)):
-                self._save(step, [])
-        self._bar.update()
+        super().record(step, loss, ends_epoch, valid)
         self._save_and_stop_if_asked(step)
 
     def _log(self, step: int, valid: Sequence[float]) -> None:
-        loss = self._machine.mean(torch.stack(self._losses).mean())
-        self._losses.clear()
-        self._check(math.isfinite(loss) and (step < self._steps or self._progress.finite()), step)
-        entry = {"training": self._name, "step": step, "loss": loss}
-        if valid:
-            self._progress.keep_if_best(*valid)
-            entry |= {"valid_exact": 100 * valid[0], "valid_loss": valid[1]}
-        self.entries.append(entry)
-        self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+        super()._log(step, valid)
         if self.run:
-            self.run.log(entry)
+            self.run.log(self.entries[-1])
+            if self._machine.greatest(int(time.monotonic() >= self._next_save)):
+                self._save(step, [])
 
-    def _check(self, finite: bool, step: int) -> None:
-        if not finite:
-            raise UserError(
-                f"training {self._name} gave a non-finite loss or weight by step {step}. "
-                f"Try --dtype float32, or delete {self._progress.path} if it exists and lower the "
-                "learning rate."
-            )
+    def _remedy(self) -> str:
+        if not self.run:
+            return super()._remedy()
+        path = self._progress.path
+        return f"Try --dtype float32, or delete {path} if it exists and lower the learning rate."
 
     def _save(self, step: int, unlogged: list[float]) -> None:
         machine, began = self._machine, time.monotonic()
@@ -145,10 +107,11 @@ class Journal:
         self._progress.unlogged = unlogged
         if machine.is_writer:
             self._progress.save(step)
-        machine.barrier()  # so that every process sees how long it took
+        machine.barrier()  # Every process waits, so that all of them see how long the save took.
         now = time.monotonic()
-        earned = (now - began) * (1 / machine.saving_share - 1)
-        self._next_save = now + max(machine.checkpoint_seconds, earned)
+        # After a slow save, train for long enough that saving keeps to its share of the time.
+        pause = (now - began) * (1 / machine.saving_share - 1)
+        self._next_save = now + max(machine.checkpoint_seconds, pause)
 
     @contextmanager
     def _deferring_signals(self) -> Iterator[None]:

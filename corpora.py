@@ -2,7 +2,6 @@
 
 import random
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from _support.text import clean_text as clean_text
+from _support.text import tidy as tidy
 from data import (
     JOINER,
     SPLITS,
@@ -21,14 +22,13 @@ from data import (
     Triple,
     clozes_of,
     parse_triple,
-    take,
 )
 from download import fetch_lines
 from errors import UserError, warn
 from files import read_rows
+from metrics import Prediction
 from world import build_world
 
-_MOST_CHARACTERS = 50_000  # in one text. No model here reads as many, and tokenising takes time.
 MOST_STEPS = 512  # likewise, facts in a chain
 _FILE_NAMES = {"train": "train(ing)?", "valid": "valid|validation|val|dev", "test": "test"}
 WIKI_RELATIONS = (
@@ -109,22 +109,6 @@ CORPORA = {
     "r4c": Corpus(_r4c, steps=4, clozes=_r4c_clozes),
     "lot": Corpus(_lot, steps=2, clozes=_lot_clozes),
 }
-
-
-def tidy(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def clean_text(value: object, what: str, origin: str) -> str:
-    if not isinstance(value, str):
-        raise UserError(f"{origin}: {what} must be text or a number")
-    if len(value) > _MOST_CHARACTERS:
-        raise UserError(f"{origin}: {what} is too long: over {_MOST_CHARACTERS:,} characters")
-    if re.search(r"[\ud800-\udfff]", value):
-        raise UserError(f"{origin}: {what} has half of a \\u surrogate pair, which is not text")
-    if not value.strip():
-        raise UserError(f"{origin}: {what} is empty")
-    return tidy(value)
 
 
 def parse_example(origin: str, record: dict[str, Any]) -> Example:
@@ -217,6 +201,16 @@ def load_split(name: str, split: str, data_dir: Path, seed: int) -> list[Example
     return read_examples(_split_path(Path(name), split))
 
 
+def take(splits: Splits, sizes: Sequence[int], seed: int) -> Splits:
+    """A seeded random slice of each split, in the split's order. Size 0 takes all of it."""
+    sliced = {}
+    for name, size in zip(SPLITS, sizes, strict=True):
+        order = list(range(len(splits[name])))
+        random.Random(f"{seed} {name}").shuffle(order)
+        sliced[name] = [splits[name][i] for i in sorted(order[: size or None])]
+    return sliced
+
+
 def _extra_questions(pool: list[Example], dataset: Dataset, seed: int) -> list[Example]:
     """Those of the pool that are not in the dataset and share no fact with its valid or test.
 
@@ -271,3 +265,20 @@ def load_dataset(
             "the slice (--sizes) and share no fact with its valid and test questions"
         )
     return replace(dataset, extra=usable[:extra])
+
+
+def read_predictions(path: Path, examples: list[Example]) -> list[Prediction]:
+    records = read_rows(path)
+    if len(records) != len(examples):
+        raise UserError(f"{path} has {len(records)} predictions for {len(examples)} questions")
+    for (origin, record), example in zip(records, examples, strict=True):
+        recalled = record.get("recalled")
+        if tidy(str(record.get("question"))) != tidy(example.question):
+            raise UserError(f"{origin}: the split's question at this place is {example.question!r}")
+        if not isinstance(recalled, list) or not all(isinstance(fact, str) for fact in recalled):
+            raise UserError(f'{origin}: "recalled" must be a list of sentences')
+        if not isinstance(record.get("answer", ""), str):
+            raise UserError(f'{origin}: "answer" must be text or a number')
+        if ("answer" in record) != ("answer" in records[0][1]):
+            raise UserError(f'{origin}: either every line has an "answer" or none has')
+    return [record for _, record in records]

@@ -105,6 +105,21 @@ class Machine:
             compile_layers(model)
         return DistributedDataParallel(model) if self.processes > 1 else model
 
+    def micro_batches(
+        self, model: nn.Module, batch: list[Item]
+    ) -> Iterator[tuple[list[Item], int]]:
+        """Yield this process's share of a batch in pieces, each with the weight of its loss.
+
+        DDP averages the processes' gradients, so the weight is their number. A process that gets
+        no share must still join the exchange of gradients, so it takes one pair with weight zero.
+        """
+        mine = batch[self.rank :: self.processes]
+        *first, last = chunks(mine or batch[:1], self.micro_batch)
+        # The processes exchange their gradients only once, after the last piece.
+        with model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext():
+            yield from ((piece, self.processes) for piece in first)
+        yield last, self.processes if mine else 0
+
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
             return nullcontext()

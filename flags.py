@@ -5,15 +5,15 @@ import math
 import shlex
 from collections.abc import Callable
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from _support.moved import moved_names
 from changes import differing
 from corpora import CORPORA, MOST_STEPS, built_in
-from data import SPLITS, Dataset
+from data import Dataset
 from devices import Machine, device_for
-from errors import UserError, warn, warn_if_given
+from errors import UserError, warn
 from prompter import METHODS, FineTuning
 from rows import KINDS, WITHOUT_RECALL, Row, recalled_rows
 from runs import Run
@@ -128,7 +128,7 @@ def _parser() -> argparse.ArgumentParser:
         add(f"--{name}-min-steps", type=count, help=argparse.SUPPRESS)
         add(f"--{name}-batch", type=positive, help=argparse.SUPPRESS)
         method = Row.parse(name).method
-        if name in ROUNDS or not (method is FineTuning or method.writes_clozes):
+        if name in ROUNDS or (method.has_prompt_vectors and method is not FineTuning):
             add(f"--{name}-lengths", type=count, nargs=2, help=argparse.SUPPRESS)
 
     add_device_flags(parser)
@@ -238,7 +238,7 @@ def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
     args.method = _methods(args)
     if args.reask and not set(args.method) & set(METHODS):
         raise UserError("--reask works between the steps of a chain; name an iterative method")
-    if args.reask and all(METHODS[name].writes_clozes for name in METHODS.keys() & args.method):
+    if args.reask and not any(METHODS[name].can_reask for name in METHODS.keys() & args.method):
         warn("--reask has no effect: the PLM already sees nothing but a cloze")
     seeds = f"-seed{settings.seed}" * bool(settings.seed)
     seeds += f"-train-seed{settings.train_seed}" * (settings.training_seed != settings.seed)
@@ -265,7 +265,7 @@ def _default_dtype(settings: Settings, args: argparse.Namespace) -> str | None:
 def methods_for(dataset: Dataset, args: argparse.Namespace) -> list[str]:
     """`--method all` leaves out what the data cannot have. Named, such a method is refused."""
     free = [e for e in (*dataset.examples, *dataset.extra) if len(e.triples) < len(e.facts)]
-    unfit = [name for name in args.method if free and Row.parse(name).method.writes_clozes]
+    unfit = [name for name in args.method if free and Row.parse(name).method.needs_triples]
     if unfit and not args.all_rows:
         raise UserError(
             f"--method {unfit[0]} learns each fact's subject and relation, but {free[0].origin} "
@@ -321,62 +321,5 @@ def command_of(run: Run) -> str:
     return shlex.join(words + ["--reask"] * any(row.kind == "reask" for row in run.rows()))
 
 
-def _evaluate_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description="Score a run, ask it a question, or score a file of predictions.",
-        allow_abbrev=False,
-    )
-    parser.add_argument(
-        "runs", nargs="*", type=Path, metavar="RUN", help="several: mean and spread"
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--ask", metavar="QUESTION", help="recall a chain and answer")
-    add("--ask-file", type=Path, metavar="FILE", help="the same for each line of a file")
-    add("--report", type=Path, metavar="FILE.html", help="write one self-contained page")
-    add("--against", metavar="ROW", help="also every other row minus this one, paired")
-    add("--predictions", type=Path, metavar="FILE", help="score this file; needs --dataset")
-    add("--overlap", action="store_true", help="the test-train overlap; needs --dataset")
-    parser.add_argument("--compare", action="store_true", help="every other run minus the first")
-    add = parser.add_argument_group("with --ask, --ask-file or --report").add_argument
-    add("--row", help="the row of the table to show (default: icap-stopper, if the run has it)")
-    add("--reask", action="store_true", help="when asking: re-ask each fact's object")
-    add = parser.add_argument_group("with --predictions or --overlap").add_argument
-    add("--dataset", help="world, 2wiki, r4c, lot, or your folder")
-    add("--split", type=str.lower, choices=SPLITS, default="test", help="default: test")
-    add("--data-dir", type=Path, default=Path("data"), help="the paper's data (default: data)")
-    add("--seed", type=int, default=0, help="of the built-in world and the slice")
-    add("--sizes", type=number(int, 0), nargs=3, metavar="N", help="the slice, as in train.py")
-    add_device_flags(parser)
-    return parser
-
-
-def parse_evaluate_flags(argv: list[str] | None) -> argparse.Namespace:
-    parser = _evaluate_parser()
-    args = parser.parse_args(argv)
-    on_dataset, asks = args.predictions or args.overlap, args.ask is not None or args.ask_file
-    if on_dataset and (args.runs or not args.dataset):
-        parser.error("--predictions and --overlap take --dataset and no run folder")
-    if not on_dataset and (not args.runs or args.dataset):
-        parser.error("give a run folder, or --dataset with --predictions or --overlap")
-    if args.compare and (len(args.runs) < 2 or asks or args.against):
-        parser.error("--compare takes two or more run folders, and --json or --report")
-    if (asks or (args.report and not args.compare)) and len(args.runs) > 1:
-        parser.error("--ask, --ask-file and, without --compare, --report take one run folder")
-    if args.report and args.json:
-        parser.error("--report takes no --json")
-    if (args.reask and not asks) or (args.row and not (asks or args.report)):
-        parser.error("--reask goes with --ask or --ask-file, and --row with those or --report")
-
-    idle = partial(warn_if_given, parser, args)
-    if args.runs:
-        idle("a run is scored on its own test split", "split", "seed", "sizes", "data-dir")
-    elif (name := built_in(args.dataset)) != "world" and not args.sizes:
-        idle("it draws the built-in world, and the slice of --sizes", "seed")
-    if not args.runs and name not in CORPORA:
-        idle(f"it is for {', '.join(CORPORA)}", "data-dir")
-    if args.overlap:
-        idle("--overlap covers valid and test", "split")
-    if not (asks or (args.report and not args.compare)):
-        idle("scoring runs no model", "device", "dtype")
-    return args
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

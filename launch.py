@@ -2,13 +2,13 @@
 
 
 def train() -> None:
-    from train import main
+    from commands.train import main
 
     main()
 
 
 def evaluate() -> None:
-    from evaluate import main
+    from commands.evaluate import main
 
     main()
 

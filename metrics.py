@@ -3,13 +3,11 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from corpora import tidy
+from _support.moved import moved_names
+from _support.text import tidy
 from data import Example, Splits
-from errors import UserError
-from files import read_rows
 
 Prediction = dict[str, Any]  # {"question", "recalled", "answer"}; the answer may be absent
 
@@ -150,18 +148,5 @@ def overlap(splits: Splits) -> dict[str, dict[str, int]]:
     return counts
 
 
-def read_predictions(path: Path, examples: list[Example]) -> list[Prediction]:
-    records = read_rows(path)
-    if len(records) != len(examples):
-        raise UserError(f"{path} has {len(records)} predictions for {len(examples)} questions")
-    for (origin, record), example in zip(records, examples, strict=True):
-        recalled = record.get("recalled")
-        if tidy(str(record.get("question"))) != tidy(example.question):
-            raise UserError(f"{origin}: the split's question at this place is {example.question!r}")
-        if not isinstance(recalled, list) or not all(isinstance(fact, str) for fact in recalled):
-            raise UserError(f'{origin}: "recalled" must be a list of sentences')
-        if not isinstance(record.get("answer", ""), str):
-            raise UserError(f'{origin}: "answer" must be text or a number')
-        if ("answer" in record) != ("answer" in records[0][1]):
-            raise UserError(f'{origin}: either every line has an "answer" or none has')
-    return [record for _, record in records]
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

@@ -1,13 +1,18 @@
-"""BART, and the RoBERTa/BERT encoder, from one attention class and one layer class.
+"""The paper's two pretrained models: BART is the PLM, and RoBERTa or BERT is the prompter.
 
-Two things differ from a textbook transformer:
+Both are ordinary transformers, built from one attention class and one layer class. `Prompts` lists
+the places where a prompt can enter BART, and `weights.py` loads the pretrained weights.
 
-- A batch is *packed*: the tokens of all its rows stand one after another in an [N, D] matrix,
-  so no linear layer computes anything for padding. Only attention sees a padded grid.
-- A stack's last layer computes only the tokens whose states the caller will use (`keep`).
+For speed, a batch is *packed*: its sequences stand end to end, so that no linear layer computes
+anything for padding. Only attention needs a padded grid, with one row for each sequence.
 
-Shapes: B rows, T tokens in the longest row, N tokens in all, S keys, L prompt length,
-D width, H heads, V vocabulary. Pretrained weights are loaded by `weights.py`.
+       packed [N, D]                        padded [B, T, D]
+                        --- Rows.pad -->     a1 a2 a3
+    a1 a2 a3 b1 c1 c2                        b1 .  .
+                        <-- Rows.pack --     c1 c2 .
+
+Shapes: B sequences, T tokens in the longest one, N tokens in all, S keys, L prompt length,
+D width, H heads, V vocabulary.
 """
 
 from dataclasses import dataclass, replace
@@ -19,8 +24,8 @@ from torch.nn import functional as F
 
 from fast_ops import Linear, attend, fused_is_faster, linear, send
 
-Ids = list[list[int]]  # one list of token ids for each row
-SCRATCH_INIT_STD = 0.06  # three times the usual 0.02: narrow models learn faster with it
+Ids = list[list[int]]  # one list of token ids for each sequence
+SCRATCH_INIT_STD = 0.06  # Narrow models learn faster with this than with the usual 0.02.
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Config:
     inner: int  # width inside the feed-forward block
     layers: int
     decoder_layers: int = 0
-    positions: int = 512  # the longest row, prompts included
+    positions: int = 512  # the longest sequence, prompts included
     token_types: int = 1
     eps: float = 1e-5
     dropout: float = 0.0
@@ -47,7 +52,7 @@ class Config:
 
     @property
     def first_position(self) -> int:
-        """BART and RoBERTa leave the first two rows of their position tables unused."""
+        """BART and RoBERTa leave the first two entries of their position tables unused."""
         return 0 if self.kind == "bert" else 2
 
 
@@ -64,11 +69,11 @@ class Prompts:
 
 @dataclass(frozen=True)
 class Rows:
-    """Where the N packed tokens lie in the padded B x T grid."""
+    """Records where each of the N packed tokens lies in the padded B x T grid."""
 
     real: Tensor  # [B, T], False at padding
     cells: Tensor  # [N], each token's index in the flattened grid
-    columns: Tensor  # [N], each token's position in its row; stays on the host
+    columns: Tensor  # [N], each token's position in its sequence; always on the CPU
 
     @staticmethod
     def of(lengths: list[int], device: torch.device) -> "Rows":
@@ -77,7 +82,7 @@ class Rows:
         return Rows(send(real, device), send(cells, device), cells % max(lengths))
 
     def between(self, start: int, stop: float = torch.inf) -> Tensor:
-        """The packed indices of every row's tokens at positions start <= t < stop."""
+        """Return the packed indices of the tokens at positions start <= t < stop."""
         inside = (self.columns >= start) & (self.columns < stop)
         return send(inside.nonzero()[:, 0], self.cells.device)
 
@@ -90,7 +95,7 @@ class Rows:
 
 
 class Memory(NamedTuple):
-    """What an attention block attends to."""
+    """The keys and values that an attention block attends to."""
 
     keys: Tensor  # [B, H, S, D/H]
     values: Tensor
@@ -101,7 +106,7 @@ class Memory(NamedTuple):
 
 
 class Cache:
-    """One decoder layer's keys and values so far, in buffers that are allocated once."""
+    """The keys and values that one decoder layer has made so far, during generation."""
 
     def __init__(self, room: int) -> None:
         self.room, self.used = room, 0
@@ -121,7 +126,7 @@ class Cache:
 
 
 def attention_weights(queries: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
-    """softmax(Q K' / sqrt(D/H)) over the visible keys: [B, H, T, S]"""
+    """Return softmax(Q K' / sqrt(D/H)) over the visible keys: [B, H, T, S]."""
     scores = queries @ keys.mT / queries.shape[-1] ** 0.5
     return scores.masked_fill(~visible, -torch.inf).softmax(-1)
 
@@ -140,7 +145,7 @@ class Attention(nn.Module):
 
     def memory(self, x: Tensor, rows: Rows, prefix: Tensor | None) -> Memory:
         keys, values, real = rows.pad(self.key(x)), rows.pad(self.value(x)), rows.real
-        if prefix is not None:  # [2, L, D], the same for every row
+        if prefix is not None:  # [2, L, D], the same for every sequence
             extra = prefix.to(keys.dtype)[:, None].expand(-1, len(keys), -1, -1)
             keys, values = torch.cat([extra[0], keys], 1), torch.cat([extra[1], values], 1)
             real = F.pad(real, (prefix.shape[1], 0), value=True)
@@ -149,14 +154,14 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, rows: Rows, memory: Memory) -> Tensor:
         queries = self.split_heads(rows.pad(self.query(x)))
         if self.causal:
-            # The queries are the last T of the S keys; a prefix or a cache comes before them.
+            # The T queries belong to the last T of the S keys. A prefix or a cache comes first.
             # Padding is on the right, so no real token can see it.
             T, S = queries.shape[2], memory.keys.shape[2]
             visible = memory.real.new_ones(T, S).tril(S - T)
         else:
             visible = memory.real[:, None, None, :]
         dropout = self.dropout if self.training else 0.0
-        if fused_is_faster(queries):  # the two lines below, in one kernel
+        if fused_is_faster(queries):  # One kernel can do the two lines under `else`.
             mixed = attend(queries, memory.keys, memory.values, visible, dropout)
         else:
             weights = attention_weights(queries, memory.keys, visible)
@@ -165,7 +170,7 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    """Self-attention, cross-attention in a decoder, feed-forward. Each is x = norm(x + f(x))."""
+    """Self-attention, cross-attention (in a decoder) and feed-forward, each as norm(x + f(x))."""
 
     def __init__(self, config: Config, decoder: bool) -> None:
         super().__init__()
@@ -192,7 +197,7 @@ class Layer(nn.Module):
         memory = self.attention.memory(x, rows, prefix)
         if cache is not None:
             memory = cache.extend(memory)
-        if keep is not None:
+        if keep is not None:  # The other tokens have given their keys and values, and can go.
             x, rows = x.index_select(0, keep), replace(rows, cells=rows.cells[keep])
         x = self.attention_norm(x + self.drop(self.attention(x, rows, memory)))
         if source is not None:
@@ -201,7 +206,10 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
-    """Embeddings [N, D] -> final states: of all N tokens, or of those that `keep` lists."""
+    """An encoder or a decoder, which turns embeddings [N, D] into final states.
+
+    If `keep` lists the tokens whose states the caller needs, the last layer computes only those.
+    """
 
     def __init__(self, config: Config, decoder: bool = False) -> None:
         super().__init__()
@@ -238,7 +246,7 @@ class Stack(nn.Module):
 
 
 def embed(table: nn.Embedding, ids: Ids, prompts: Tensor | None) -> tuple[Tensor, Rows]:
-    """Packed token embeddings, with the prompts [B, L, D] put after each row's first token."""
+    """Look up and pack the tokens. The prompts [B, L, D] go after each sequence's first token."""
     L = 0 if prompts is None else prompts.shape[1]
     device = table.weight.device
     rows = Rows.of([len(row) + L for row in ids], device)
@@ -258,7 +266,7 @@ def initialise(model: nn.Module, std: float) -> None:
 
 
 class Encoder(nn.Module):
-    """RoBERTa or BERT."""
+    """RoBERTa or BERT, which serves as the prompter."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -276,12 +284,14 @@ class Encoder(nn.Module):
         return states.view(B, 1 + L, -1)
 
     def read(self, ids: Ids) -> Tensor:
-        """With no slots. Return every token's state, and zeros for padding: [B, T, D]."""
+        """Read text with no slots. Return every token's state, and zeros for padding: [B, T, D]."""
         x, rows = embed(self.tokens, ids, None)
         return rows.pad(self.encoder(x + self.token_types.weight[0], rows))
 
 
 class Bart(nn.Module):
+    """The encoder-decoder that serves as the PLM, and as the reader."""
+
     logit_bias: Tensor
 
     def __init__(self, config: Config) -> None:
@@ -319,38 +329,45 @@ class Bart(nn.Module):
         return linear(states, self.tokens.weight, self.logit_bias[0])
 
     def forward(self, sources: Ids, targets: Ids, prompts: Prompts) -> Tensor:
-        """The logits that predict each row's `target </s>`, packed: [N, V]."""
+        """Return the logits that predict each `target </s>`, packed: [N, V]."""
         return self.logits(self.decode(targets, prompts, self.encode(sources, prompts), None))
 
     @torch.no_grad()
     def generate(self, sources: Ids, prompts: Prompts, limit: int) -> Ids:
-        """Greedy decoding: each row's tokens before its </s>, at most `limit` of them."""
+        """Decode greedily. Return each sequence's tokens before </s>, at most `limit` of them."""
         start = 2 if prompts.decoder is None else 2 + prompts.decoder.shape[1]
         limit = min(limit, self.config.positions - start)
         memories = self.encode(sources, prompts)
         caches = [Cache(limit) for _ in self.decoder.layers]
         outputs: Ids = [[] for _ in sources]
-        batch = alive = outputs
+        batch = alive = outputs  # The sequences in `alive` have not written </s> yet.
         states = self.decode(outputs, prompts, memories, caches)
         for step in range(limit):
-            likeliest = self.logits(states).max(1).indices  # as argmax, but faster in bf16
+            likeliest = self.logits(states).max(1).indices  # This is argmax, but faster in bf16.
             for output, token in zip(alive, likeliest.tolist(), strict=True):
                 if token != self.config.eos:
                     output.append(token)
             alive = [output for output in alive if len(output) > step]
             if not alive or step + 1 == limit:
                 break
-            batch, memories, caches = _drop_finished_rows(batch, memories, caches, step)
-            x, rows = embed(self.tokens, [output[step:] for output in batch], None)  # the new token
+            batch, memories, caches = _drop_finished(batch, memories, caches, step)
+            # The caches hold the earlier tokens, so the decoder reads only the new one.
+            x, rows = embed(self.tokens, [output[step:] for output in batch], None)
             states = self.decoder(x, rows, start=start + step, sources=memories, caches=caches)
         return outputs
 
 
-def _drop_finished_rows(
+# The models end here. The rest is a speed trick of ours, which changes no result.
+
+
+def _drop_finished(
     batch: Ids, memories: list[Memory], caches: list[Cache], step: int
 ) -> tuple[Ids, list[Memory], list[Cache]]:
-    """A speed trick. A finished row has no new token, so packing leaves it out of every linear
-    layer. Attention still visits its keys, until enough rows have finished to pay for a copy."""
+    """Take the finished sequences out of the batch, once 30% of it has finished.
+
+    A finished sequence has no new token, so it already costs nothing in the linear layers. But
+    attention still visits its keys, and copying the others' keys pays only if enough can go.
+    """
     alive = [i for i, output in enumerate(batch) if len(output) > step]
     if len(alive) >= 0.7 * len(batch):
         return batch, memories, caches

@@ -5,23 +5,23 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from _support.parts import blueprint
 from changes import conflicts, differing, flat, inputs, recipe_keys, taking
 from data import Dataset, Example
 from devices import Machine
 from errors import UserError, warn
 from model import SCRATCH_INIT_STD as SCRATCH_INIT_STD
 from model import Config
-from prompter import blueprint
 from rows import Row
 from runs import Run
 from settings import SCRATCH, Settings, preset
 from tokenizer import Tokenizer
-from variant import borrow
+from variant import Loan
 from weights import KINDS, load_config, save_config
 
 Blueprint = tuple[Config, Tokenizer]
@@ -107,6 +107,12 @@ def _continuing(run: Run, settings: Settings, dataset: Dataset) -> Settings:
     return settings
 
 
+def refuse_other_files(path: Path) -> None:
+    held = {child.name for child in path.glob("*") if not re.match(_LITTER, child.name)}
+    if held and not held & {"run.json", ".lock"}:
+        raise UserError(f"{path} holds other files and is not a run. Choose another --out.")
+
+
 @contextmanager
 def locked(path: Path, machine: Machine) -> Iterator[None]:
     """The operating system frees the lock when the process ends, however it ends."""
@@ -115,9 +121,7 @@ def locked(path: Path, machine: Machine) -> Iterator[None]:
         return
     lock = FileLock(path / ".lock", timeout=0)
     path.mkdir(parents=True, exist_ok=True)
-    held = {child.name for child in path.iterdir() if not re.match(_LITTER, child.name)}
-    if held and not held & {"run.json", ".lock"}:
-        raise UserError(f"{path} holds other files and is not a run. Choose another --out.")
+    refuse_other_files(path)
     try:
         lock.acquire()
     except Timeout:
@@ -131,6 +135,74 @@ def locked(path: Path, machine: Machine) -> Iterator[None]:
         (path / ".lock").touch()  # some platforms delete it; it marks the folder as ours
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A run that has passed every check, but of which nothing has been written yet."""
+
+    run: Run
+    dataset: Dataset
+    old: Run | None  # what the folder already holds, if the command resumes
+    loan: Loan | None  # what the run will borrow, if it is a new variant
+    blueprints: dict[str, Blueprint]
+
+    @staticmethod
+    def of(
+        path: Path,
+        settings: Settings,
+        dataset: Dataset,
+        methods: list[str],
+        machine: Machine,
+        base: Run | None = None,
+        data_flags: dict[str, str] | None = None,
+    ) -> "Draft":
+        names, given = [*settings.rounds, *methods, "oracle", "reader"], settings.given or {}
+        settings = replace(settings, recipes={name: settings.recipes[name] for name in names})
+        if old := _reopen(path, machine):
+            settings = _continuing(old, settings, dataset)
+        elif base and (differences := _changed_data(base, dataset)):
+            raise UserError(f"--from needs the data of {base.path}, but {'; '.join(differences)}")
+        blueprints = {role: _blueprint(role, old or base, settings, dataset) for role in KINDS}
+        _check_models(settings, dataset, blueprints, _changed_roles(old or base, settings), names)
+
+        checksums = {split: _checksum(examples) for split, examples in dataset.splits.items()}
+        limit, steps = dataset.limit(blueprints["plm"][1].encode), settings.steps or dataset.steps
+        run = old or Run(path, machine, settings, checksums, dataset.relations, steps, limit)
+        run = replace(run, settings=settings, steps=steps, data_flags=data_flags or run.data_flags)
+        run.dtypes[machine.device.type] = str(machine.dtype).removeprefix("torch.")
+        loan = Loan.of(base, settings, methods) if base and not old else None
+        _warn_of_futility(run, dataset, methods, given)
+        sizes = " / ".join(str(len(split)) for split in dataset.splits.values())
+        run.tell(f"{path}: {sizes} questions, {len(dataset.clozes)} facts, {machine.device}")
+        return Draft(run, dataset, old, loan, blueprints)
+
+    def save(self) -> Run:
+        """Create the run's folder, or bring it up to date."""
+        run = self.run
+        if run.machine.is_writer:
+            if not self.old:
+                # An earlier attempt may have left files here, though it trained nothing.
+                for path in [run.path / "run.json", *run.path.glob("predictions/*.jsonl")]:
+                    path.unlink(missing_ok=True)
+                run.save_gold(self.dataset.splits["test"])
+                run.save_history([])
+            self.save_blueprints(run.path)
+            if self.loan:
+                self.loan.copy_into(run)
+            run.save_record()
+            run.remove_old_checkpoints()
+        return run
+
+    def save_blueprints(self, folder: Path) -> None:
+        """Write the models' shapes and tokenizers, unless the folder already has the right ones."""
+        settings, old = self.run.settings, self.old if folder == self.run.path else None
+        if not old or "reader" in differing(old.settings, settings):
+            save_config(_reader_config(settings, self.blueprints["plm"][0]), folder / "reader")
+        for role in _changed_roles(old, settings):
+            config, tokenizer = self.blueprints[role]
+            save_config(config, folder / role)
+            tokenizer.save(folder / role)
+
+
 def prepare(
     path: Path,
     settings: Settings,
@@ -140,59 +212,22 @@ def prepare(
     base: Run | None = None,
     data_flags: dict[str, str] | None = None,
 ) -> Run:
-    """With a `base`, a new run is a variant of it."""
-    names, given = [*settings.rounds, *methods, "oracle", "reader"], settings.given or {}
-    settings = replace(settings, recipes={name: settings.recipes[name] for name in names})
-    if old := _reopen(path, machine):
-        settings = _continuing(old, settings, dataset)
-    elif base and (differences := _changed_data(base, dataset)):
-        raise UserError(f"--from needs the data of {base.path}, but {'; '.join(differences)}")
-    blueprints, fresh = _blueprints(old or base, settings, dataset)
-    _check_models(settings, dataset, blueprints, fresh, names)
-
-    checksums = {split: _checksum(examples) for split, examples in dataset.splits.items()}
-    limit, steps = dataset.limit(blueprints["plm"][1].encode), settings.steps or dataset.steps
-    run = old or Run(path, machine, settings, checksums, dataset.relations, steps, limit)
-    run = replace(run, settings=settings, steps=steps, data_flags=data_flags or run.data_flags)
-    run.dtypes[machine.device.type] = str(machine.dtype).removeprefix("torch.")
-    if machine.is_writer:
-        if not old:
-            _start_afresh(run, dataset)
-        if not old or "reader" in differing(old.settings, settings):
-            save_config(_reader_config(settings, blueprints["plm"][0]), path / "reader")
-        for role in fresh if old else blueprints:
-            save_config(blueprints[role][0], path / role)
-            blueprints[role][1].save(path / role)
-        if base and not old:
-            borrow(base, run, methods)
-        run.save_record()
-        run.remove_old_checkpoints()
-    _warn_of_futility(run, dataset, methods, given)
-    sizes = " / ".join(str(len(split)) for split in dataset.splits.values())
-    run.tell(f"{path}: {sizes} questions, {len(dataset.clozes)} facts, {machine.device}")
-    return run
+    """Check, and then create or reopen the run. With a `base`, a new run is a variant of that."""
+    return Draft.of(path, settings, dataset, methods, machine, base, data_flags).save()
 
 
-def _start_afresh(run: Run, dataset: Dataset) -> None:
-    """Over whatever an attempt that trained nothing has left."""
-    for path in [run.path / "run.json", *run.path.glob("predictions/*.jsonl")]:
-        path.unlink(missing_ok=True)
-    run.save_gold(dataset.splits["test"])
-    run.save_history([])
+def _changed_roles(earlier: Run | None, settings: Settings) -> list[str]:
+    """List the models whose shape and tokenizer cannot be taken from the earlier run."""
+    if not earlier:
+        return list(KINDS)
+    changed = differing(earlier.settings, settings).keys()
+    return ["prompter"] if changed & {"prompter", "width", "heads", "layers"} else []
 
 
-def _blueprints(
-    earlier: Run | None, settings: Settings, dataset: Dataset
-) -> tuple[dict[str, Blueprint], list[str]]:
-    """Those that the run or its base has stored, where they still apply; and the other roles."""
-    blueprints, fresh = {}, list(KINDS)
-    if earlier:
-        changed = differing(earlier.settings, settings).keys()
-        fresh = ["prompter"] if changed & {"prompter", "width", "heads", "layers"} else []
-        for role, kinds in KINDS.items():
-            folder = earlier.path / role
-            blueprints[role] = load_config(folder, kinds), Tokenizer.load(folder)
-    return blueprints | {role: blueprint(role, dataset, settings) for role in fresh}, fresh
+def _blueprint(role: str, earlier: Run | None, settings: Settings, dataset: Dataset) -> Blueprint:
+    if earlier and role not in _changed_roles(earlier, settings):
+        return load_config(earlier.path / role, KINDS[role]), Tokenizer.load(earlier.path / role)
+    return blueprint(role, dataset, settings)
 
 
 def _reader_config(settings: Settings, plm: Config) -> Config:
@@ -248,7 +283,7 @@ def _warn_of_futility(
     run: Run, dataset: Dataset, methods: list[str], given: dict[str, str]
 ) -> None:
     trainings = ["enhance", "recall", *(name for name in methods if name != "oracle")]
-    if not run.rule("oracle"):
+    if not dataset.read_by_rule:
         trainings.append("reader-unprompted")  # which depends on the oracle too
     used = {key for name in trainings for key in inputs(name, run.settings)}
     if not dataset.relations:

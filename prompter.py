@@ -1,74 +1,52 @@
-"""iCAP, the baselines, and the loop that recalls a chain of facts.
+"""iCAP, the loop that recalls a chain of facts, and the paper's baselines.
 
-A question q needs the facts c_1 ... c_n, which a frozen PLM has memorised. At step j a method
-sees the context (q, c_1 ... c_(j-1)) and supplies prompts that make the PLM say c_j. The
-baselines use the same prompts at every step. iCAP writes new ones from the context, and so
-does our pointer, in words.
+A question q needs the facts c_1 ... c_n, which a frozen pretrained language model (the PLM) has
+memorised. At step j, a method reads the context (q, c_1 ... c_(j-1)) and supplies prompts that
+make the PLM say c_j. A baseline uses the same prompts at every step, and iCAP writes new ones.
 
 Shapes: B batch, Le and Ld encoder and decoder prompt lengths, D PLM width, d prompter width.
 """
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from data import Cloze, Context, Dataset, Pair, Triple, parse_triple, split_chains
-from devices import seed_everything
+from _support.moved import moved_names
+from _support.parts import Parts as Parts
+from _support.parts import build_parts as build_parts
+from _support.text import split_chains
+from _support.traits import Traits
+from data import Cloze, Context, Pair, Triple, parse_triple
 from fast_ops import send
-from model import Bart, Config, Encoder, Prompts
-from settings import SCRATCH, Settings
-from tokenizer import Tokenizer
-from weights import KINDS, load_config, load_model
-
-STOP_ABOVE = 0.5  # the stopper's probability that ends a chain
+from model import Prompts
 
 
-@dataclass(frozen=True)
-class Parts:
-    """What a method is built from. `build_parts`, at the end, makes them."""
-
-    plm: Bart
-    tokenizer: Tokenizer
-    settings: Settings
-    lengths: tuple[int, int]  # Le, Ld
-    load_prompter: Callable[[], tuple[Encoder, Tokenizer]]
-    relations: Sequence[str] = ()
-
-
-class Method(nn.Module):
-    """A frozen PLM and a way to prompt it. This base class adds no prompt: the floor."""
-
-    has_single_pass = True  # can also be trained to say the whole chain at once
-    has_prompter = False  # calls parts.load_prompter
-    has_stopper = False
-    writes_clozes = False  # in words, in place of prompt vectors; it needs triples
+class Method(Traits):
+    """A frozen PLM and a way to prompt it. This base class adds no prompt at all."""
 
     def __init__(self, parts: Parts) -> None:
         super().__init__()
         self.plm = parts.plm.requires_grad_(False)
         self.tokenizer, self.settings = parts.tokenizer, parts.settings
-        self.lengths = parts.lengths
+        self.lengths = parts.lengths  # (Le, Ld)
 
     def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
-        """The prompts for these contexts, and the stopper's logits [B, 2] if there is one."""
+        """Return the prompts for these contexts, and the stopper's logits [B, 2] if it has any."""
         return Prompts(), None
 
     def source(self, context: Context) -> list[int]:
+        """Return the tokens that the PLM's encoder reads after the prompts."""
         return self.tokenizer.join(context)
 
-    def fits(self, context: Context) -> bool:
-        return len(self.tokenizer.join(context)) + self.lengths[0] <= self.plm.config.positions
-
-    def size(self, pair: Pair) -> int:
-        """How many predictions `forward` makes for this row: the target's tokens, and </s>."""
-        return len(self.tokenizer.encode(pair.target)) + 1
-
     def forward(self, pairs: list[Pair]) -> tuple[Tensor, Tensor, Tensor]:
-        """The PLM's loss summed over tokens, the stopper's over rows, and each token's hit."""
+        """The paper's objective. Return the PLM's loss, the stopper's, and which tokens were right.
+
+        Both losses are sums: the PLM's over the target tokens, and the stopper's over the pairs.
+        """
         contexts = [pair.context for pair in pairs]
         targets = [self.tokenizer.encode(pair.target) for pair in pairs]
         prompts, stop = self.prompt(contexts)
@@ -84,26 +62,27 @@ class Method(nn.Module):
 
     @torch.no_grad()
     def say(self, contexts: list[Context], limit: int) -> list[tuple[str, float]]:
-        """For each context: the PLM's text, and the probability that this step is the last."""
+        """For each context, return what the PLM says and the probability that the chain is over."""
         prompts, stop = self.prompt(contexts)
         outputs = self.plm.generate([self.source(context) for context in contexts], prompts, limit)
         stops = [0.0] * len(contexts) if stop is None else stop.float().softmax(1)[:, 1].tolist()
         return list(zip(map(self.tokenizer.decode, outputs), stops, strict=True))
 
-    def train(self, mode: bool = True) -> "Method":
-        """Frozen parts run without dropout."""
-        for part in self.children():
-            part.train(mode and any(p.requires_grad for p in part.parameters()))
-        self.training = mode
-        return self
+    def fits(self, context: Context) -> bool:
+        """Tell whether the models have enough positions for the context and the prompts."""
+        return len(self.tokenizer.join(context)) + self.lengths[0] <= self.plm.config.positions
 
-
-def random_words(table: nn.Embedding, count: int) -> Tensor:
-    return table.weight[torch.randint(table.num_embeddings, (count,))].detach()
+    def size(self, pair: Pair) -> int:
+        """Count the predictions that `forward` makes for a pair: the target's tokens, and </s>."""
+        return len(self.tokenizer.encode(pair.target)) + 1
 
 
 class ICap(Method):
-    """The context-aware prompter: prompts = projection(prompter(slots, context))."""
+    """The iterative context-aware prompter: prompts = projection(prompter(slots, context)).
+
+    The slots are trained vectors that the prompter reads in front of the context. Its output at
+    each slot becomes one prompt. Its output at <s> tells the stopper whether this step is the last.
+    """
 
     has_single_pass = False
     has_prompter = True
@@ -113,8 +92,8 @@ class ICap(Method):
         super().__init__(parts)
         self.prompter, self.prompter_tokenizer = parts.load_prompter()
         d, D = self.prompter.config.width, self.plm.config.width
-        # Slots start as random words. As small noise they would look alike to a pretrained
-        # prompter, and it would write the same vector into every prompt position.
+        # The slots start as random words. If they started as small noise, they would look alike to
+        # a pretrained prompter, and it would write the same vector into every prompt position.
         self.slots = nn.Parameter(random_words(self.prompter.tokens, sum(self.lengths)))
         self.projection = nn.Linear(d, D, bias=self.settings.plain_projection)
         if not self.settings.plain_projection:
@@ -134,8 +113,17 @@ class ICap(Method):
         return super().fits(context) and length <= self.prompter.config.positions
 
 
+def random_words(table: nn.Embedding, count: int) -> Tensor:
+    return table.weight[torch.randint(table.num_embeddings, (count,))].detach()
+
+
+STOP_ABOVE = 0.5  # The stopper ends a chain when its probability is above this.
+
+
 @dataclass
 class Chain:
+    """The facts that were recalled for one question."""
+
     facts: list[str] = field(default_factory=list)
     stops: list[float] = field(default_factory=list)  # the stopper's probability at each step
 
@@ -143,7 +131,7 @@ class Chain:
         return iter(self.facts)
 
     def stopped(self) -> "Chain":
-        """Up to the first step that the stopper takes for the last."""
+        """Return the chain up to the first step that the stopper takes for the last."""
         end = next((j for j, stop in enumerate(self.stops, 1) if stop > STOP_ABOVE), None)
         return Chain(self.facts[:end], self.stops[:end])
 
@@ -157,52 +145,32 @@ def recall(
     use_stopper: bool = False,
     revise: Callable[[list[str]], list[str]] | None = None,
 ) -> list[Chain]:
-    """Recall `steps` facts for each question, each of at most `limit` tokens."""
+    """Iterative prompting. Recall up to `steps` facts, of at most `limit` tokens each."""
     chains = [Chain() for _ in questions]
-    unfinished = list(range(len(questions)))
+    # At first, each context is just the question. A chain that has ended loses its entry here.
+    contexts: dict[int, Context] = {i: (question,) for i, question in enumerate(questions)}
     for _ in range(steps):
-        said = method.say([(questions[i], *chains[i].facts) for i in unfinished], limit)
-        facts = [fact for fact, _ in said]
-        if revise:
-            facts = revise(facts)
-        going_on = []
-        for i, fact, (_, stop) in zip(unfinished, facts, said, strict=True):
-            if not method.fits((questions[i], *chains[i].facts, fact)):
-                continue  # the models have no positions left: the chain ends here
-            chains[i].facts.append(fact)
-            chains[i].stops.append(stop)
-            if not (use_stopper and stop > STOP_ABOVE):
-                going_on.append(i)
-        unfinished = going_on
-        if not unfinished:
+        if not contexts:
             break
+        # The method prompts the PLM with each context, and the PLM says the next fact.
+        facts, stops = zip(*method.say(list(contexts.values()), limit), strict=True)
+        revised = revise(list(facts)) if revise else facts  # Only our re-asking revises facts.
+        for i, fact, stop in zip(list(contexts), revised, stops, strict=True):
+            # The fact joins the chain, and the context of the next step.
+            context = (*contexts.pop(i), fact)
+            if method.fits(context):
+                chains[i].facts.append(fact)
+                chains[i].stops.append(stop)
+                # The chain goes on, unless the stopper says that this step was the last.
+                if not (use_stopper and stop > STOP_ABOVE):
+                    contexts[i] = context
     return chains
-
-
-def reask(
-    facts: list[str],
-    unprompted: Method,
-    relations: Sequence[str],
-    limit: int,
-    keep: Container[str] = (),
-) -> list[str]:
-    """Mask each fact's object and let the enhanced PLM fill it in. Not part of the paper.
-
-    A prompted PLM often gets the subject and the relation right and garbles the object. The
-    cloze is the very form in which it memorised the fact. Facts in `keep` are left alone.
-    """
-    triples = [None if fact in keep else parse_triple(fact, relations) for fact in facts]
-    clozes: list[Context] = [(triple.clozes[-1],) for triple in triples if triple]
-    answers = iter(unprompted.say(clozes, limit) if clozes else [])
-    return [
-        next(answers)[0] if triple else fact for fact, triple in zip(facts, triples, strict=True)
-    ]
 
 
 def recall_at_once(
     method: Method, questions: list[str], limit: int, taught: Iterable[str] = ()
 ) -> list[Chain]:
-    """The single-pass setting: one text holds the whole chain."""
+    """The paper's non-iterative setting: the PLM says the whole chain in a single pass."""
     said = method.say([(question,) for question in questions], limit)
     chains = [Chain(facts) for facts in split_chains([text for text, _ in said], taught)]
     for question, chain in zip(questions, chains, strict=True):
@@ -212,7 +180,7 @@ def recall_at_once(
 
 
 class PromptTuning(Method):
-    """The same prompt vectors for every context, started from random tokens' embeddings."""
+    """A baseline that trains one set of prompt vectors, and uses it for every context."""
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -226,7 +194,7 @@ class PromptTuning(Method):
 
 
 class PrefixTuning(Method):
-    """Keys and values in every attention block: Le in encoder and cross, Ld in the decoder."""
+    """A baseline that trains extra keys and values for every attention block of the PLM."""
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -244,7 +212,7 @@ class PrefixTuning(Method):
 
 
 class FineTuning(Method):
-    """No prompt; the PLM itself is trained. Enhancement and the readers use this class too."""
+    """A baseline that trains the PLM itself. Enhancement and the readers use this class too."""
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -252,15 +220,19 @@ class FineTuning(Method):
         self.plm.tokens.requires_grad_(not self.settings.freeze_embeddings)
 
 
-class Pointer(Method):
-    """iCAP's sibling, which writes words: "<mask> is RELATION of SUBJECT". Not in the paper.
+# The paper ends here. The rest is ours: a new method, and the registry that it is added to.
 
-    It picks the relation and points at the subject in the context, and the PLM sees just that
-    cloze. It is told both for each training step, so its training never runs the PLM.
+
+class Pointer(Method):
+    """A prompter that writes words, where iCAP writes vectors: "<mask> is RELATION of SUBJECT".
+
+    It picks a relation and points at a subject in the context, and the PLM sees only that cloze.
+    In training it is told the relation and the subject, so its training never runs the PLM.
     """
 
-    has_single_pass = False
-    has_prompter = has_stopper = writes_clozes = True
+    has_prompter = has_stopper = True
+    has_single_pass = has_prompt_vectors = can_reask = False
+    needs_triples = takes_extra_questions = writes_clozes = True
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -270,7 +242,7 @@ class Pointer(Method):
         self.ends = nn.Linear(d, 2)
 
     def scores(self, contexts: list[Context]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Of the relation [B, R], the subject's first and last token [B, T], the stopper [B, 2]."""
+        """Score the relations [B, R], the subject's first and last token [B, T], and stopping."""
         ids = [self.prompter_tokenizer.join(context) for context in contexts]
         states = self.prompter.read(ids)  # [B, T, d]
         padding = ~states.any(2, keepdim=True)
@@ -278,7 +250,7 @@ class Pointer(Method):
         return self.relation(states[:, 0]), first, last, self.stopper(states[:, 0])
 
     def size(self, pair: Pair) -> int:
-        return 3
+        return 3  # It predicts the relation and the two ends of the subject.
 
     def forward(self, pairs: list[Pair]) -> tuple[Tensor, Tensor, Tensor]:
         labels = []
@@ -295,7 +267,7 @@ class Pointer(Method):
 
     @torch.no_grad()
     def point(self, contexts: list[Context]) -> list[tuple[Cloze, float]]:
-        """For each context: the cloze, and the probability that this step is the last."""
+        """For each context, return the cloze and the probability that the chain is over."""
         written, scores = [], (score.float().cpu() for score in self.scores(contexts))
         for context, relation, first, last, stop in zip(contexts, *scores, strict=True):
             subject = self.prompter_tokenizer.best_span(context, first.tolist(), last.tolist())
@@ -307,6 +279,10 @@ class Pointer(Method):
         clozes, stops = zip(*self.point(contexts), strict=True)
         said = super().say([(cloze,) for cloze in clozes], limit)
         return [(fact, stop) for (fact, _), stop in zip(said, stops, strict=True)]
+
+    def written_prompt(self, context: Context) -> str:
+        cloze, _ = self.point([context])[0]
+        return "<mask>".join(cloze)
 
     def fits(self, context: Context) -> bool:
         length = len(self.prompter_tokenizer.join(context))
@@ -321,41 +297,5 @@ METHODS: dict[str, type[Method]] = {
     "pointer": Pointer,
 }
 
-
-def build_parts(dataset: Dataset, settings: Settings) -> Parts:
-    """The models that the settings name: pretrained, or from scratch with the dataset's words."""
-
-    def load_prompter() -> tuple[Encoder, Tokenizer]:
-        config, tokenizer = blueprint("prompter", dataset, settings)
-        return build_prompter(settings.prompter, config, settings), tokenizer
-
-    config, tokenizer = blueprint("plm", dataset, settings)
-    seed_everything(settings.training_seed, "enhance")
-    plm = build_bart(settings.plm, config, settings)
-    return Parts(plm, tokenizer, settings, (0, 0), load_prompter, dataset.relations)
-
-
-def blueprint(role: str, dataset: Dataset, settings: Settings) -> tuple[Config, Tokenizer]:
-    """The shape and the tokenizer of the "plm" or the "prompter"."""
-    name, shape = getattr(settings, role), (settings.width, settings.heads, settings.layers)
-    if name != SCRATCH:
-        config, tokenizer = load_config(name, KINDS[role]), Tokenizer.load(name)
-        if role == "plm":  # which has to write, and to end where the tokenizer says
-            tokenizer.learn_spellings([*dataset.texts, *dataset.names])
-            config = replace(config, bos=tokenizer.bos, eos=tokenizer.eos)
-        return config, tokenizer
-    tokenizer = Tokenizer.from_words(dataset.texts)
-    return Config.scratch(KINDS[role][0], tokenizer.size, *shape), tokenizer
-
-
-def build_bart(name: str | Path, config: Config, settings: Settings) -> Bart:
-    config = replace(config, dropout=settings.dropout)
-    return Bart(config) if name == SCRATCH else load_model(Bart, config, name)
-
-
-def build_prompter(name: str, config: Config, settings: Settings) -> Encoder:
-    config = replace(config, dropout=settings.dropout)
-    random = name == SCRATCH or settings.random_prompter
-    prompter = Encoder(config) if random else load_model(Encoder, config, name)
-    prompter.tokens.requires_grad_(not settings.freeze_embeddings)
-    return prompter.requires_grad_(False) if settings.freeze_prompter else prompter
+if not TYPE_CHECKING:
+    __getattr__ = moved_names(__name__)

@@ -17,7 +17,7 @@ from pages import COLOURS, page
 from pages import STYLE as STYLE
 from pages import Html as Html
 from pages import tag as tag
-from prompter import ICap, Method, Pointer
+from prompter import ICap, Method
 from results import COLUMNS, cells, notes, predictions, results, showcase
 from rows import KINDS, Row
 from runs import Run
@@ -146,8 +146,7 @@ def _picture(method: Method, question: str, facts: list[str]) -> list[Html]:
     for step, fact in enumerate(facts):
         context = (question, *facts[:step])
         inside = _layers(method, context) if isinstance(method, ICap) else []
-        if isinstance(method, Pointer):
-            cloze = "<mask>".join(method.point([context])[0][0])
+        if cloze := method.written_prompt(context):
             inside.append(tag("div", tag("small", "asked"), tag("div", cloze), class_="layer"))
         if nearest := nearest_words(method, context):
             words = " · ".join(f"{word} {cosine:.2f}" for word, cosine in nearest)
@@ -226,7 +225,7 @@ def report(run: Run, row: str | None = None) -> str:
         "heads and slots, without special tokens. The last line has each prompt vector's nearest "
         "word among the PLM's embeddings, with the cosine: the encoder's, then the decoder's."
     )
-    if method.writes_clozes:
+    if not method.has_prompt_vectors:
         legend = "The cloze that the pointer wrote is all that the PLM sees."
     body.append(tag("h2", "What the prompter attends to, and what it writes"))
     body += [tag("p", legend if pictures else f"{row} has no prompt vectors."), *pictures]

@@ -8,8 +8,8 @@ from typing import Any
 
 import metrics
 from attention import closest
-from corpora import load_split
-from data import SPLITS, Example, take
+from corpora import load_split, read_predictions, take
+from data import SPLITS, Example
 from errors import UserError, tell
 from rows import KINDS, Row
 from runs import Run
@@ -28,7 +28,7 @@ Results = dict[str, Any]  # the JSON of docs/formats.md
 def predictions(run: Run) -> dict[str, list[metrics.Prediction]]:
     """Of each row on the test split, in the table's order."""
     gold, rows = run.gold(), map(str, run.rows())
-    return {row: metrics.read_predictions(run.predictions_path(row), gold) for row in rows}
+    return {row: read_predictions(run.predictions_path(row), gold) for row in rows}
 
 
 def question_scores(run: Run) -> dict[str, dict[str, list[float]]]:
@@ -96,7 +96,7 @@ def notes(result: Results) -> list[str]:
             f"Knowledge: the PLM completes {result['knowledge']:.1f}% of the facts exactly."
         )
     if "extra_questions" in result:
-        had = [row for row in result["rows"] if Row.parse(row).method.writes_clozes]
+        had = [row for row in result["rows"] if Row.parse(row).method.takes_extra_questions]
         lines.append(
             f"{result['extra_questions']:,} extra questions trained {', '.join([*had, 'oracle'])}, "
             "and every row's reader starts from the oracle."
@@ -144,7 +144,7 @@ def worked_example(run: Run) -> str:
     if not any(row.recalls for row in run.rows()):
         return ""
     row, gold = showcase(run), run.gold()
-    pairs = zip(gold, metrics.read_predictions(run.predictions_path(row), gold), strict=True)
+    pairs = zip(gold, read_predictions(run.predictions_path(row), gold), strict=True)
     example, predicted = min(pairs, key=lambda pair: len(pair[0].facts) == 1)
     lines = [example.question, *(f"  {i}. {f}" for i, f in enumerate(predicted["recalled"], 1))]
     if "answer" in predicted:
@@ -167,7 +167,7 @@ def on_dataset(args: argparse.Namespace) -> str:
             lines.append([split, f"{n:,}", *(f"{k:,} ({k / n:.1%})" for k in bins)])
         return json.dumps(counts) if args.json else markdown(lines)
     examples = load(args.split)
-    scores = metrics.score(examples, metrics.read_predictions(args.predictions, examples))
+    scores = metrics.score(examples, read_predictions(args.predictions, examples))
     means = {metric: metrics.percent(scores[metric]) for metric in COLUMNS if metric in scores}
     if args.json:
         return json.dumps({"n": len(examples), **means})

@@ -4,12 +4,12 @@ A new kind of row is one function and one entry of `KINDS`.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from data import Dataset, Example, Pair, parse_triple, single_pass_pairs, step_pairs
-from prompter import METHODS, Chain, FineTuning, Method, Parts, reask, recall, recall_at_once
+from data import Context, Dataset, Example, Pair, parse_triple, single_pass_pairs, step_pairs
+from prompter import METHODS, Chain, FineTuning, Method, Parts, recall, recall_at_once
 from settings import Settings
 
 WITHOUT_RECALL = ("qa", "oracle")  # rows that are only a reader
@@ -37,6 +37,26 @@ class Scope:
         triples = list(filter(None, (parse_triple(fact, self.relations) for fact in self.taught)))
         objects = Counter((triple.subject, triple.relation) for triple in triples)
         return {triple.text for triple in triples if objects[triple.subject, triple.relation] > 1}
+
+
+def reask(
+    facts: list[str],
+    unprompted: Method,
+    relations: Sequence[str],
+    limit: int,
+    keep: Container[str] = (),
+) -> list[str]:
+    """Mask each fact's object and let the enhanced PLM fill it in. Not part of the paper.
+
+    A prompted PLM often gets the subject and the relation right and garbles the object. The
+    cloze is the very form in which it memorised the fact. Facts in `keep` are left alone.
+    """
+    triples = [None if fact in keep else parse_triple(fact, relations) for fact in facts]
+    clozes: list[Context] = [(triple.clozes[-1],) for triple in triples if triple]
+    answers = iter(unprompted.say(clozes, limit) if clozes else [])
+    return [
+        next(answers)[0] if triple else fact for fact, triple in zip(facts, triples, strict=True)
+    ]
 
 
 def _stepwise(
@@ -75,7 +95,7 @@ KINDS = {
     ),
     "reask": Kind(
         partial(_stepwise, reasks=True),
-        lambda method, _, wanted: wanted and not method.writes_clozes,
+        lambda method, _, wanted: wanted and method.can_reask,
     ),
 }
 

@@ -11,14 +11,16 @@ from typing import Any
 
 from torch import Tensor
 
+from _support.parts import build_bart, build_prompter
 from changes import SOURCE, changed_files
+from corpora import read_predictions
 from data import Example, Triple
 from devices import CPU, Machine, seed_everything
 from errors import UserError, warn
 from files import read_json, read_records, stems, write_json, write_records
-from metrics import as_predictions, read_predictions, scoring_of
+from metrics import as_predictions, scoring_of
 from model import Bart, Encoder
-from prompter import METHODS, Method, Parts, build_bart, build_prompter
+from prompter import METHODS, Method, Parts
 from rows import WITHOUT_RECALL as WITHOUT_RECALL
 from rows import Row, Scope, recipe_of
 from settings import ROUNDS, SCRATCH, Recipe, Settings

@@ -1,7 +1,7 @@
 """`train.py --from RUN`: a new run takes a copy of whatever its flags and code leave unchanged."""
 
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from changes import SOURCE, changed_files, conflicts
@@ -26,43 +26,55 @@ def _as_seeded_in(base: Run, settings: Settings) -> Settings:
     return replace(settings, train_seed=base.settings.train_seed)
 
 
-def _copy(base: Run, run: Run, path: Path) -> None:
-    if path.is_file():
-        with atomic(run.path / path.relative_to(base.path)) as partial:
-            shutil.copyfile(path, partial)
+@dataclass(frozen=True)
+class Loan:
+    """What a new variant can copy from its base, because its flags and code would not change it."""
+
+    base: Run
+    shared: list[str]  # the PLM and perhaps the oracle, which are lent even after an edit
+    trainings: list[str]  # those two, and the methods and readers that are unchanged
+    rows: list[str]  # the rows whose predictions are copied too
+
+    @staticmethod
+    def of(base: Run, settings: Settings, methods: list[str]) -> "Loan":
+        def unchanged(name: str) -> bool:
+            same_code = name in base.trained and base.sources.get(name) == SOURCE
+            return same_code and not conflicts([name], base.settings, settings)
+
+        other_oracle = conflicts(["oracle"], base.settings, _as_seeded_in(base, settings))
+        shared = ["enhance"] + ["oracle"] * ("oracle" in base.trained and not other_oracle)
+        names, rows = [*shared, *(n for n in methods if n != "oracle" and unchanged(n))], []
+        for row in base.rows():
+            has_method = row.training in names or row == Row("unprompted")
+            has_reader = row.reader in names or ("oracle" in names and unchanged(row.reader))
+            if has_method and has_reader:
+                names += [row.reader] if row.reader not in names else []
+                rows.append(str(row))
+        for name in names:
+            base.require(name)
+        return Loan(base, shared, names, rows)
+
+    def copy_into(self, run: Run) -> None:
+        """Fill a new folder. Its run.json is saved later, so an interrupted copy starts again."""
+        base, names = self.base, self.trainings
+        paths = [path for row in self.rows for path in base.path.glob(f"predictions/{row}.*.jsonl")]
+        paths += [*map(base.weights_path, names), base.path / "knowledge.json"]
+        for path in filter(Path.is_file, paths):
+            with atomic(run.path / path.relative_to(base.path)) as partial:
+                shutil.copyfile(path, partial)
+        run.borrowed, run.trained = self.shared, {name: base.trained[name] for name in names}
+        run.sources = {name: base.sources[name] for name in names if name in base.sources}
+        logged = [*names, *run.settings.rounds]
+        run.save_history(entry for entry in base.history() if entry["training"] in logged)
+        tell(f"borrowed from {base.path}: {', '.join(names)}")
+        if edited := {
+            f for n in self.shared for f in changed_files(run.sources.get(n, {}), SOURCE)
+        }:
+            warn(
+                f"{' and '.join(self.shared)} were trained before the changes to "
+                f"{', '.join(sorted(edited))}. If those bear on them, train without --from."
+            )
 
 
 def borrow(base: Run, run: Run, methods: list[str]) -> None:
-    """Fill a new run's folder. Its record is saved afterwards, so a cut copy starts again."""
-
-    def unchanged(name: str) -> bool:
-        same_code = base.sources.get(name) == SOURCE
-        return name in base.trained and same_code and not conflicts([name], base.settings, settings)
-
-    settings = run.settings
-    run.borrowed = ["enhance"]
-    other_oracle = conflicts(["oracle"], base.settings, _as_seeded_in(base, settings))
-    if "oracle" in base.trained and not other_oracle:
-        run.borrowed.append("oracle")
-    names = [*run.borrowed, *filter(unchanged, [name for name in methods if name != "oracle"])]
-    for row in base.rows():
-        weights_came = row.training in names or row == Row("unprompted")
-        answers_came = row.reader in names or ("oracle" in names and unchanged(row.reader))
-        if weights_came and answers_came:
-            names += [row.reader] if row.reader not in names else []
-            for path in base.path.glob(f"predictions/{row}.*.jsonl"):
-                _copy(base, run, path)
-    for name in names:
-        base.require(name)
-        _copy(base, run, base.weights_path(name))
-    _copy(base, run, base.path / "knowledge.json")
-    run.trained = {name: base.trained[name] for name in names}
-    run.sources = {name: base.sources[name] for name in names if name in base.sources}
-    run.save_history(e for e in base.history() if e["training"] in [*names, *settings.rounds])
-    tell(f"borrowed from {base.path}: {', '.join(names)}")
-    edited = {f for name in run.borrowed for f in changed_files(run.sources.get(name, {}), SOURCE)}
-    if edited:
-        warn(
-            f"{' and '.join(run.borrowed)} were trained before the changes to "
-            f"{', '.join(sorted(edited))}. If those bear on them, train without --from."
-        )
+    Loan.of(base, run.settings, methods).copy_into(run)

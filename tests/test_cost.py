@@ -8,8 +8,8 @@ import pytest
 from conftest import contents, refusal, smoke
 
 import checkpoints
-import cost
 import train
+from commands import _estimate
 from model import Bart
 from runs import Run
 
@@ -46,7 +46,7 @@ def test_an_estimate_counts_every_step_and_question_but_does_only_a_few(
         ticks.extend(sources)
         return generate(plm, sources, *args)
 
-    monkeypatch.setattr(cost, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
+    monkeypatch.setattr(_estimate, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
     monkeypatch.setattr(train, "update", lambda *args: ticks.append(update(*args)))
     monkeypatch.setattr(Bart, "generate", decoding)
     flags = ["--sizes", 40, 1, 20, "--max-examples", 40, "--max-steps", 30, "--micro-batch", 8]

@@ -15,7 +15,6 @@ from corpora import load_dataset
 from data import Dataset, Example, Triple
 from filler import RespellTuning
 from prompter import Pointer
-from runs import Run
 from settings import Recipe
 from tokenizer import Tokenizer
 
@@ -98,7 +97,7 @@ def test_more_extra_questions_than_there_are_and_an_unknown_row_are_refused(tmp_
     flags = ["--dataset", EXAMPLE, "--preset", "tiny", "--extra-questions", 99]
     assert "is too many" in refusal(smoke, tmp_path, *flags)
     assert "has no icop" in refusal(smoke, tmp_path, "--read-rows", "icop")
-    assert not Run.open(tmp_path).trained
+    assert not (tmp_path / "run.json").exists()
 
 
 def test_respelling_varies_a_subject_but_never_into_another_one(parts):

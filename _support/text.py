@@ -1,0 +1,49 @@
+"""Tidying and checking the texts that come in, and cutting up the texts that a model writes."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from itertools import pairwise
+
+from errors import UserError
+
+JOINER = "; "  # It stands between the facts of a single pass, and after a citation.
+_MOST_CHARACTERS = 50_000  # No model here reads a longer text, and tokenising it takes time.
+
+
+def tidy(text: str) -> str:
+    """Give the text single spaces and one Unicode form."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def clean_text(value: object, what: str, origin: str) -> str:
+    """Tidy a user's text, or refuse it. `what` and `origin` name the text in the message."""
+    if not isinstance(value, str):
+        raise UserError(f"{origin}: {what} must be text or a number")
+    if len(value) > _MOST_CHARACTERS:
+        raise UserError(f"{origin}: {what} is too long: over {_MOST_CHARACTERS:,} characters")
+    if re.search(r"[\ud800-\udfff]", value):
+        raise UserError(f"{origin}: {what} has half of a \\u surrogate pair, which is not text")
+    if not value.strip():
+        raise UserError(f"{origin}: {what} is empty")
+    return tidy(value)
+
+
+def split_chains(texts: list[str], taught: Iterable[str]) -> list[list[str]]:
+    """Cut each text of a single pass into its facts, at every "; ".
+
+    A name can contain "; " too. If a taught fact has "Love; Actually", no text is cut between
+    those two words.
+    """
+
+    def seams(parts: list[str]) -> list[tuple[str, str]]:
+        return [(a.split(" ")[-1], b.split(" ")[0]) for a, b in pairwise(parts)]
+
+    inside = {seam for fact in taught if JOINER in fact for seam in seams(fact.split(JOINER))}
+    chains = []
+    for parts in (text.split(JOINER) for text in texts):
+        chain = parts[:1]
+        for seam, part in zip(seams(parts), parts[1:], strict=True):
+            chain.append(chain.pop() + JOINER + part if seam in inside else part)
+        chains.append(chain)
+    return chains

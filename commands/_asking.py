@@ -1,0 +1,86 @@
+"""Asking a saved run new questions, from `evaluate.load` or with `evaluate.py --ask`."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import devices
+from _support.text import clean_text
+from attention import describe_step
+from devices import Machine
+from errors import UserError
+from evaluate import Chains, _read, recall_chains
+from prompter import Method
+from results import Reply, showcase
+from rows import Row, Scope
+from runs import Run
+
+# A reader takes questions and their chains, and returns a citation and an answer for each.
+_Reader = Callable[[list[str], Chains], list[tuple[str, str]]]
+
+
+@dataclass(frozen=True)
+class Reasoner:
+    """The method and the reader of one row of a saved run, ready for questions."""
+
+    method: Method
+    kind: str
+    scope: Scope
+    read: _Reader | None  # It is None if the read stage has not run.
+    machine: Machine
+    taught: Collection[str]
+
+    def ask(self, question: str) -> Reply:
+        return self.ask_all({"--ask": question})[0]
+
+    def ask_all(self, by_origin: dict[str, str]) -> list[Reply]:
+        """Answer each question. Its key, such as "FILE, line 3", names it in an error message."""
+        method, questions, replies = self.method, [], []
+        for origin, question in by_origin.items():
+            questions.append(clean_text(question, "the question", origin))
+            if not method.fits((questions[-1],)):
+                raise UserError(f"{origin}: the question is too long for this run's models")
+        chains = recall_chains(method, questions, self.scope, self.kind, self.machine)
+        readings = self.read(questions, chains) if self.read else [("", None)] * len(questions)
+        for question, chain, (citation, answer) in zip(questions, chains, readings, strict=True):
+            describe = partial(describe_step, method, question, chain, taught=self.taught)
+            steps = [describe(j) for j in range(len(chain.facts))]
+            unknown = method.tokenizer.unknown_words(question)
+            replies.append(Reply(question, chain.facts, answer, steps, unknown, citation))
+        return replies
+
+
+def load(path: str | Path, row: str | None = None, device: str | None = None) -> Reasoner:
+    """Open a run folder. By default this takes iCAP with its stopper, on the best device."""
+    run = Run.open(path)
+    run.machine = Machine.on(devices.device_for(run.settings.preset, device))
+    run.warn_if_source_changed()
+    return reasoner_for(run, row, reasking=False)
+
+
+def reasoner_for(run: Run, name: str | None, reasking: bool) -> Reasoner:
+    row = Row.parse(showcase(run, name))
+    if reasking:
+        check_reask(run.relations)
+        if row.training != row.family:
+            raise UserError("--reask works between the steps of a chain; name an iterative row")
+        if not row.kind and Row(row.family, "reask").reader in run.trained:
+            row = Row(row.family, "reask")
+    read = reader_for(run, str(row)) if row.reader in run.trained or run.rule(str(row)) else None
+    method, scope = run.load(row.training), run.scope(reasking)
+    return Reasoner(method, row.kind, scope, read, run.machine, run.taught())
+
+
+def reader_for(run: Run, row: str) -> _Reader:
+    if rule := run.rule(row):
+        return lambda questions, chains: [("", a) for a in map(rule, questions, map(list, chains))]
+    return partial(_read, run.load(Row.parse(row).reader), scope=run.scope(), machine=run.machine)
+
+
+def check_reask(relations: list[str]) -> None:
+    if not relations:
+        raise UserError(
+            "--reask masks the object of 'OBJECT is RELATION of SUBJECT', but this dataset's "
+            "facts are free-form sentences, not triples"
+        )
