@@ -12,14 +12,14 @@ from prompter import Chain, ICap, Method
 
 
 class Word(NamedTuple):
-    part: int  # 0: the question; j: the j-th fact
+    part: int  # 0 for the question, and j for the j-th fact
     text: str
-    weights: list[float]  # for each layer; a layer's weights sum to 1 over the words
+    weights: list[float]  # There is one for each layer. A layer's sum to 1 over all the words.
 
 
 @torch.no_grad()
 def slot_attention(method: ICap, context: tuple[str, ...]) -> Tensor:
-    """[layers, T]: the attention paid to each input position, averaged over heads and slots."""
+    """Return the slots' mean attention to each position of the input: [layers, T]."""
     # Fused attention never forms the weights, so recompute them from the queries and keys.
     blocks = [block for block in method.prompter.modules() if isinstance(block, Attention)]
     seen: dict[torch.nn.Module, Tensor] = {}
@@ -41,7 +41,7 @@ def slot_attention(method: ICap, context: tuple[str, ...]) -> Tensor:
 
 
 def word_attention(method: ICap, context: tuple[str, ...]) -> list[Word]:
-    """Special tokens and the slots are dropped, and a word gets the sum over its tokens."""
+    """Sum the attention over each word's tokens. Special tokens and the slots are left out."""
     if not len(method.slots):
         return []
     tokenizer, weights = method.prompter_tokenizer, slot_attention(method, context)
@@ -56,16 +56,17 @@ def word_attention(method: ICap, context: tuple[str, ...]) -> list[Word]:
 
 
 def most_attended(words: list[Word], count: int = 4) -> list[str]:
-    """By the mean over layers."""
+    """Return the words that get the most attention, averaged over the layers."""
     ranked = sorted(words, key=lambda word: -sum(word.weights))
     return list(dict.fromkeys(word.text for word in ranked))[:count]
 
 
 @torch.no_grad()
 def nearest_words(method: Method, context: tuple[str, ...]) -> list[tuple[str, float]]:
-    """For each prompt vector, the encoder's first: the PLM's most similar token, and the cosine.
+    """For each prompt vector, return the PLM's most similar token and the cosine between them.
 
-    Prompts stand in for token embeddings, so this is the nearest thing to reading them.
+    Prompts stand in for token embeddings, so this is the nearest thing to reading them. The
+    encoder's prompts come first.
     """
     prompts, _ = method.prompt([context])
     sides = [side[0] for side in (prompts.encoder, prompts.decoder) if side is not None]
@@ -77,7 +78,7 @@ def nearest_words(method: Method, context: tuple[str, ...]) -> list[tuple[str, f
 
 
 def closest(nearest: list[tuple[str, float]], count: int = 4) -> str:
-    """The best of `nearest_words`, in words."""
+    """Format the best matches of `nearest_words` as one line."""
     best: dict[str, float] = {}
     for word, cosine in sorted(nearest, key=lambda pair: -pair[1]):
         best.setdefault(word, cosine)
@@ -87,13 +88,13 @@ def closest(nearest: list[tuple[str, float]], count: int = 4) -> str:
 def describe_step(
     method: Method, question: str, chain: Chain, j: int, taught: Collection[str] = ()
 ) -> dict[str, Any]:
-    """The chain's fact j, counted from 0, and whatever this method can tell about how it came."""
+    """Return the chain's fact j, counted from 0, and what the method can tell of how it came."""
     step: dict[str, Any] = {"fact": chain.facts[j]}
     if taught:
         step["taught"] = chain.facts[j] in taught
     if method.has_stopper and method.settings.stopper_weight > 0 and chain.stops:
         step["stop"] = chain.stops[j]
-    context = (question, *chain.facts[: j if chain.stops else 0])  # a single pass has one context
+    context = (question, *chain.facts[: j if chain.stops else 0])  # A single pass has one context.
     if isinstance(method, ICap):
         step["attended"] = most_attended(word_attention(method, context))
     if cloze := method.written_prompt(context):

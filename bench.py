@@ -1,7 +1,7 @@
-"""Time our steps and the Hugging Face stack's, in turn, on the same rows with the same weights.
+"""Time our code and the Hugging Face stack in turn, on the same batches with the same weights.
 
-Before a piece of work is timed, both sides must give the same loss or the same text in fp32.
-The learning rate is 0, so the optimiser does all its work and the weights stay equal.
+Before a piece of work is timed, both sides must give the same loss or the same text in fp32. The
+learning rate is 0, so the optimiser does all its work and the weights stay equal.
 """
 
 import argparse
@@ -36,7 +36,7 @@ from settings import Settings
 from tokenizer import Tokenizer
 from weights import load_config, load_model
 
-Step = Callable[[Machine, list[Any]], Any]  # does one batch; returns its loss or its text
+Step = Callable[[Machine, list[Any]], Any]  # It does one batch, and returns the loss or the text.
 AUTHORS_PADDING = (130, 50)
 ONEDNN_PRODUCTS = ("aten::mkldnn_linear", "aten::mkldnn_linear_backward_input")
 WORKS = ("train", "recall", "enhance", "prompt")
@@ -67,7 +67,7 @@ def build_parts(args: argparse.Namespace, dataset: Dataset) -> Parts:
 
 
 def training_step(model: Method | peers.Peer, machine: Machine) -> Step:
-    """Both sides use fused AdamW and clip the gradient."""
+    """Return a function that trains on one batch. Both sides use fused AdamW and clipping."""
     optimizer, scaler = train.build_optimizer(model, machine)
     if machine.compile and isinstance(model, Method):
         devices.compile_layers(model)
@@ -97,14 +97,14 @@ def seconds(work: Callable[[], object], machine: Machine) -> float:
 
 
 def _flops(event: Any) -> int:
-    if event.name() in ONEDNN_PRODUCTS:  # the profiler has no formula for these
+    if event.name() in ONEDNN_PRODUCTS:  # The profiler has no formula for these.
         rows, *_, weight = (shape for shape in event.shapes() if len(shape) == 2)
         return 2 * rows[0] * math.prod(weight)
     return event.flops() if event.name().endswith("mm") else 0
 
 
 def profiled(work: Callable[[], Any], machine: Machine) -> tuple[Any, float, float]:
-    """The result, the most bytes that the work held at once, and its matrix products' FLOPs."""
+    """Return the work's result, the most bytes that it held, and its matrix products' FLOPs."""
     with torch.profiler.profile(profile_memory=True, with_flops=True) as profile:
         result = work()
     events = profile.profiler.kineto_results.events()
@@ -117,7 +117,7 @@ def profiled(work: Callable[[], Any], machine: Machine) -> tuple[Any, float, flo
 
 
 def matrix_rate(machine: Machine) -> float:
-    """FLOP/s: the best of several products of the feed-forward block's shape."""
+    """Measure this machine's FLOP/s, as the best of several large matrix products."""
     rows = 2048 if machine.device.type == "cpu" else 65536
     x, w = (torch.randn(n, 768, device=machine.device, dtype=machine.dtype) for n in (rows, 3072))
     return 2 * rows * 768 * 3072 / min(seconds(lambda: x @ w.T, machine) for _ in range(10))
@@ -126,12 +126,12 @@ def matrix_rate(machine: Machine) -> float:
 def race(
     work: str, sides: dict[str, Step], batches: list[list[Any]], machine: Machine
 ) -> dict[str, dict[str, Any]]:
-    """The first side is ours. The first batch is checked and profiled, and then all are timed."""
+    """Check and profile each side on the first batch, and then time all. Ours comes first."""
     exact, expected = replace(machine, dtype=torch.float32), None
     figures: dict[str, dict[str, Any]] = {}
     for side, step in sides.items():
         print(f"{work}: checking {side}", file=sys.stderr)
-        step(exact, batches[0][:2])  # allocates the optimiser's state
+        step(exact, batches[0][:2])  # This allocates the optimiser's state.
         result, peak, flops = profiled(partial(step, exact, batches[0]), machine)
         expected = result if expected is None else expected
         loss = isinstance(result, Tensor)
@@ -142,7 +142,7 @@ def race(
         figures[side] = {"peak_gb": peak / 1e9, "flops": flops, "times": []}
     rates = []
     for batch in batches:
-        rates.append(matrix_rate(machine))  # again and again, because a machine's speed drifts
+        rates.append(matrix_rate(machine))  # We measure again, because a machine's speed drifts.
         for side, step in sides.items():
             figures[side]["times"].append(seconds(partial(step, machine, batch), machine))
     for own in figures.values():
@@ -162,7 +162,7 @@ def sides_of(work: str, parts: Parts, dataset: Dataset, machine: Machine) -> dic
             "ours": training_step(plm, machine),
             "peer": training_step(peers.Peer(plm), machine),
         }
-    if work == "prompt":  # with encoder prompts alone, which is all that peft has
+    if work == "prompt":  # Both sides have only encoder prompts, as peft has no others.
         ours = PromptTuning(replace(parts, lengths=(parts.lengths[0], 0))).to(machine.device)
         peer = peers.PromptTuningPeer(ours)
         return {"ours": training_step(ours, machine), "peer": training_step(peer, machine)}
@@ -235,10 +235,10 @@ def main(argv: list[str] | None = None) -> None:
     add("--random", choices=list(SHAPES), help="random weights of this BART's shape: no download")
     add("--dataset", help="default: 2wiki, or with --random the built-in world")
     add("--data-dir", type=Path, default=Path("data"))
-    add("--prompts", type=number(int, 1), default=30, help="on each side (default: 30)")
+    add("--prompts", type=number(int, 1), default=30, help="the prompt length (default: 30)")
     add("--batch", type=number(int, 1), default=16)
     add("--repeats", type=number(int, 1), default=5, help="batches to time (default: 5)")
-    add("--compile", action="store_true", help="our layers")
+    add("--compile", action="store_true", help="compile our layers")
     add_device_flags(parser)
     args = parser.parse_args(argv)
     if args.random:

@@ -1,7 +1,7 @@
-"""What each training depends on: which settings, and which source files.
+"""Which settings and which source files each training depends on.
 
-From this come the warning about a flag with no effect, what may still change in a run that has
-begun, and what a variant can borrow. A setting is named like its flag, without the dashes.
+This decides which flags get a warning that they have no effect, which may still change after a run
+has begun, and what `--from` can borrow. Here a setting is named like its flag, such as `icap-lr`.
 """
 
 import hashlib
@@ -15,7 +15,8 @@ from prompter import FineTuning, PromptTuning
 from rows import Row, recipe_of
 from settings import ROUNDS, SCRATCH, Recipe, Settings
 
-# Other files only store or show results, or supply data and settings, which are checked by value.
+# An edit to one of these files can change a result. The other files store or show results, or they
+# supply data and settings, which are compared by value.
 _SOURCE_FILES = """checkpoints data evaluate fast_ops filler model prompter rows tokenizer train
 weights _support/citing _support/log _support/parts _support/text _support/traits
 commands/train""".split()
@@ -40,13 +41,13 @@ _OTHERS = {
 
 
 def _fingerprint(path: Path) -> str:
-    """The same in a checkout and in an installed copy, whose imports name the package."""
+    """Hash a source file. An installed copy, whose imports name the package, hashes the same."""
     text = path.read_text(encoding="utf-8-sig")
     text = text.replace("from icap import ", "import ").replace("from icap.", "from ")
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-# Read at import, so that it describes the code that is running.
+# The files are read at import, so this describes the code that is running.
 SOURCE = {f"{n}.py": _fingerprint(Path(__file__).parent / f"{n}.py") for n in _SOURCE_FILES}
 
 
@@ -63,7 +64,7 @@ def recipe_keys(name: str) -> set[str]:
 
 
 def flat(settings: Settings) -> dict[str, Any]:
-    """Every setting by name, in a form in which the same meaning compares equal."""
+    """Return every setting by name. Two spellings of one folder get the same value."""
     values = {_key(name): value for name, value in asdict(settings).items()}
     del values["given"]
     for name, recipe in values.pop("recipes").items():
@@ -76,13 +77,13 @@ def flat(settings: Settings) -> dict[str, Any]:
 
 
 def differing(settings: Settings, other: Settings) -> dict[str, tuple[Any, Any]]:
-    """Among the settings that both have."""
+    """Return both values of each setting that differs. One that either side lacks is skipped."""
     ours, theirs = flat(settings), flat(other)
     return {k: (ours[k], theirs[k]) for k in sorted(ours) if theirs.get(k, ours[k]) != ours[k]}
 
 
 def taking(settings: Settings, other: Settings, keys: Iterable[str]) -> Settings:
-    """`settings`, but with the other's values for these."""
+    """Return `settings`, with the values of `other` for the settings named in `keys`."""
 
     def values(source: Any, *prefix: str) -> dict[str, Any]:
         return {name: v for name, v in vars(source).items() if _key(*prefix, name) in keys}
@@ -95,7 +96,10 @@ def taking(settings: Settings, other: Settings, keys: Iterable[str]) -> Settings
 
 
 def inputs(name: str, settings: Settings) -> set[str]:
-    """The settings that decide a training's weights or, for "recall", what else decides chains."""
+    """Name the settings that decide a training's weights.
+
+    `name` may also be "recall", for the settings that decide a chain once the weights are given.
+    """
 
     def shape(model: str) -> set[str]:
         return _SHAPE if model == SCRATCH else set()
@@ -105,7 +109,7 @@ def inputs(name: str, settings: Settings) -> set[str]:
     keys = {_key(field.name) for field in fields(Settings)} - listed | shape(settings.plm)
     if name == "recall":
         return keys | {"steps"}
-    if name in ROUNDS:  # one PLM comes out of all the rounds
+    if name in ROUNDS:  # The rounds make one PLM, so each depends on the settings of all.
         keys |= {"enhance", "control", "train-seed"}
         if settings.rounds:
             keys = keys.union(_LOOP, _TUNING, _ROUNDS, *map(recipe_keys, settings.rounds))
@@ -134,13 +138,13 @@ def inputs(name: str, settings: Settings) -> set[str]:
         keys |= {"stopper-weight"}
     if not row.recalls:
         keys |= {"cite"}
-    if row.recalls and not row.kind:  # its contexts have facts
+    if row.recalls and not row.kind:  # Only an iterative method has facts in its contexts.
         keys |= {"swap-names"}
     return keys | inputs("enhance", settings)
 
 
 def conflicts(trainings: Iterable[str], old: Settings, new: Settings) -> list[str]:
-    """In words: what differs between the settings, as far as it matters to these trainings."""
+    """Describe each changed setting that matters to one of these trainings."""
     used = {key for name in trainings for either in (old, new) for key in inputs(name, either)}
     changed = differing(old, new)
     if "seed" in changed:  # which is also the default of the other

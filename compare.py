@@ -20,7 +20,7 @@ NOTE = (
 
 
 def _pooled(runs: list[Run]) -> _Scores:
-    """Of the rows that all have. A question that several runs share counts once, by its mean."""
+    """Pool the scores that all the runs have. A shared question counts once, by its mean."""
     each = [question_scores(run) for run in runs]
     pooled: _Scores = {}
     for row, own in each[0].items():
@@ -42,7 +42,7 @@ def _minus(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, dict[str, 
 
 
 def _against(runs: list[Run], row: str) -> _Differences:
-    """Every other row minus this one."""
+    """Subtract this row's scores from those of every other row."""
     scores = _pooled(runs)
     if row not in scores:
         raise UserError(f"--against {row} is not in the table. Choose from: {', '.join(scores)}.")
@@ -55,7 +55,7 @@ def _code_changed(run: Run, other: Run) -> list[str]:
 
 
 def _changed(run: Run, other: Run) -> dict[str, list[Any]]:
-    """Without the training seed, which by default follows --seed."""
+    """Return the flags that differ. The training seed is left out, as it follows --seed."""
     changed = differing(
         run.settings, replace(other.settings, train_seed=run.settings.training_seed)
     )
@@ -74,7 +74,7 @@ def _warn_unless_repeats(runs: list[Run]) -> None:
 
 @dataclass
 class Arm:
-    """Runs that differ only in --train-seed, and what sets them apart from the base."""
+    """One side of a comparison: runs that differ only in --train-seed."""
 
     runs: list[Run]
     scores: _Scores
@@ -92,7 +92,7 @@ class Arm:
 
 
 def arms(runs: list[Run]) -> list[Arm]:
-    """The first is the base."""
+    """Group the runs into the sides of a comparison. The first side is the base."""
     base = runs[0]
     groups: list[list[Run]] = []
     for run in runs:
@@ -108,7 +108,7 @@ def arms(runs: list[Run]) -> list[Arm]:
                 break
         else:
             groups.append([run])
-    if len(groups) == 1:  # nothing differs but the seeds, so those are what is compared
+    if len(groups) == 1:  # Only the seeds differ, so the seeds are what is compared.
         groups = [[run] for run in runs]
     found = []
     for group in groups:
@@ -131,7 +131,7 @@ def _rows(arm: Arm, base: Arm) -> _Differences:
 
 
 def _comparison(every: list[Arm]) -> dict[str, Any]:
-    """The JSON of docs/formats.md."""
+    """Return the comparison as the JSON that docs/formats.md describes."""
 
     def pooled(arm: Arm) -> dict[str, list[str]]:
         return {"pooled": [str(run.path) for run in arm.runs]} if arm.runs[1:] else {}
@@ -146,7 +146,7 @@ def _comparison(every: list[Arm]) -> dict[str, Any]:
 
 
 def headline(available: Any) -> list[str]:
-    """The metrics that tables of differences show: one for recall, and one for the answer."""
+    """Choose the metrics for a table of differences: one for recall, and one for the answer."""
     recall = [metric for metric in ("evi_r_star", "ans_r") if metric in available][:1]
     return recall + ["em"] * ("em" in available)
 
@@ -168,7 +168,7 @@ def spelt(value: object) -> str:
 
 
 def section(arm: Arm, base: Arm) -> tuple[str, list[list[str]], list[str]]:
-    """The heading, the table and the notes for one arm."""
+    """Return the heading, the table and the notes that compare one side with the base."""
     what = [f"{flag} {spelt(old)} → {spelt(new)}" for flag, (old, new) in arm.changed.items()]
     what += [f"edited {name}" for name in arm.code_changed]
     heading = f"{arm}: {'; '.join(what) or 'the same'}"
@@ -202,7 +202,7 @@ def _comparison_table(every: list[Arm]) -> str:
 
 
 def scored(runs: list[Run], against: str | None, as_json: bool) -> str:
-    """What `evaluate.py RUN …` prints."""
+    """Return what `evaluate.py RUN …` prints."""
     result = combine(runs) if runs[1:] else results(runs[0])
     _warn_unless_repeats(runs)
     if against:
@@ -213,5 +213,5 @@ def scored(runs: list[Run], against: str | None, as_json: bool) -> str:
 
 
 def compared(runs: list[Run], as_json: bool) -> str:
-    """What `evaluate.py BASE OTHER … --compare` prints."""
+    """Return what `evaluate.py BASE OTHER … --compare` prints."""
     return json.dumps(_comparison(arms(runs))) if as_json else _comparison_table(arms(runs))

@@ -30,7 +30,7 @@ def _records(path: Path) -> list[tuple[str, Row]]:
 
 
 def _checked(origin: str, row: Row) -> Row:
-    """Refuse now, naming the original's record, what training would refuse later."""
+    """Refuse now what training would refuse later, so that the message names the original."""
     parse_example(origin, json.loads(json.dumps(row), parse_int=str, parse_float=str))
     return row
 
@@ -40,7 +40,7 @@ def wiki_rows(path: Path) -> list[Row]:
     for origin, record in records:
         with _expecting("2Wiki", origin):
             question, facts = record["question"], record.get("evidences")
-            if facts and isinstance(facts, str):  # as the Hugging Face hub exports it
+            if facts and isinstance(facts, str):  # The Hugging Face hub exports it so.
                 facts = json.loads(facts, parse_float=str)
             if not facts:
                 continue
@@ -61,7 +61,7 @@ def _tell_dropped(path: Path, kept: int, total: int, cause: str) -> None:
 
 
 def r4c_rows(path: Path, hotpot: dict[str, Row]) -> list[Row]:
-    """The first of each question's three derivations, as sentences."""
+    """Take the first of each question's three derivations, as sentences."""
     rows = []
     with _expecting("R4C", str(path)):
         derivations = read_json(path).items()
@@ -86,7 +86,7 @@ def hotpot_questions(paths: list[Path]) -> dict[str, Row]:
     return questions
 
 
-# How LoT words a property: when it is true, and when it is not.
+# LoT has one wording for a property that is true, and another for one that is false.
 LOT_WORDING = {
     "/r/IsA": ("is a", "is not a"),
     "hypernym": ("is a", "is not a"),
@@ -105,7 +105,7 @@ def _lot_answer(value: object) -> str:
 
 
 def lot_rows(path: Path) -> list[Row]:
-    """The first fact is left as the subject alone, for `merge_hypernyms`."""
+    """Convert LoT's records. The first fact is only its subject, until `merge_hypernyms` runs."""
     rows, records = [], _records(path)
     for origin, record in records:
         with _expecting("LoT", origin):
@@ -141,13 +141,13 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("format", type=str.lower, choices=["triples", "2wiki", "r4c", "lot"])
     add("table", type=Path, nargs="?", metavar="FILE", help="for triples: a CSV or TSV file")
-    add("--hops", type=int, choices=range(1, 7), default=3, help="of triples: at most (default: 3)")
+    add("--hops", type=int, choices=range(1, 7), default=3, help="the longest chain (default: 3)")
     add("--out", type=Path, required=True, help="the folder to write")
     for split in ("train", "valid", "test"):
         add(f"--{split}", type=Path, metavar="FILE", help=f"becomes {split}.jsonl")
     add("--dev", type=Path, metavar="FILE", help="halved at random into valid and test")
     add("--hotpot", type=Path, nargs="+", metavar="FILE", help="HotpotQA's files, for r4c")
-    add("--train-share", type=float, default=1.0, help="of --train; the paper keeps 0.1 of 2Wiki")
+    add("--train-share", type=float, default=1.0, help="how much of --train to keep")
     add("--seed", type=int, default=0)
     return parser
 

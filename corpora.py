@@ -29,7 +29,7 @@ from files import read_rows
 from metrics import Prediction
 from world import build_world
 
-MOST_STEPS = 512  # likewise, facts in a chain
+MOST_STEPS = 512  # No model here could read a chain of more facts.
 _FILE_NAMES = {"train": "train(ing)?", "valid": "valid|validation|val|dev", "test": "test"}
 WIKI_RELATIONS = (
     "director, producer, composer, performer, editor, presenter, creator, publisher, "
@@ -42,7 +42,7 @@ WIKI_RELATIONS = (
 
 
 def _authors_rows(root: Path, folder: str, split: str) -> Iterator[tuple[str, list[str], str]]:
-    """(origin, the question and what follows it, the answer) for each line."""
+    """For each line, yield its place, the question with what follows it, and the answer."""
     name = f"{folder}/RD_Oracle/{split}"
     sources, targets = fetch_lines(root, f"{name}.source"), fetch_lines(root, f"{name}.target")
     for number, (source, target) in enumerate(zip(sources, targets, strict=True), 1):
@@ -144,7 +144,7 @@ def parse_example(origin: str, record: dict[str, Any]) -> Example:
 
 
 def _looks_flat(example: Example) -> bool:
-    """Three "sentences" of which the middle one reads like a relation."""
+    """Tell whether three "sentences" are probably one triple that lacks its inner brackets."""
     if len(example.facts) != 3 or example.triples:
         return False
     middle = example.facts[1]
@@ -172,7 +172,7 @@ def _warn_of(examples: list[Example], trouble: str) -> None:
 
 
 def _split_path(folder: Path, split: str) -> Path:
-    """SPLIT.jsonl, or failing that the one file with another usual name for it."""
+    """Find SPLIT.jsonl, or else the one file with another usual name, such as dev.json."""
     usual, pattern = folder / f"{split}.jsonl", rf"({_FILE_NAMES[split]})\.jsonl?"
     found = sorted(p for p in folder.iterdir() if re.fullmatch(pattern, p.name.lower()))
     if usual.exists() or not found:
@@ -183,7 +183,7 @@ def _split_path(folder: Path, split: str) -> Path:
 
 
 def built_in(name: str) -> str | None:
-    """The dataset that this name means, in any letter case, unless it means a folder."""
+    """Return the built-in dataset of this name, in any letter case, or None for a folder."""
     known = ("world", *CORPORA)
     if name in known or (name.lower() in known and not any(Path(name).glob("*.[jJ]*"))):
         return name if name in known else name.lower()
@@ -202,7 +202,7 @@ def load_split(name: str, split: str, data_dir: Path, seed: int) -> list[Example
 
 
 def take(splits: Splits, sizes: Sequence[int], seed: int) -> Splits:
-    """A seeded random slice of each split, in the split's order. Size 0 takes all of it."""
+    """Take a seeded random slice of each split, in the split's order. Size 0 takes all of it."""
     sliced = {}
     for name, size in zip(SPLITS, sizes, strict=True):
         order = list(range(len(splits[name])))
@@ -212,10 +212,10 @@ def take(splits: Splits, sizes: Sequence[int], seed: int) -> Splits:
 
 
 def _extra_questions(pool: list[Example], dataset: Dataset, seed: int) -> list[Example]:
-    """Those of the pool that are not in the dataset and share no fact with its valid or test.
+    """List the questions that are not in the dataset and share no fact with valid or test.
 
-    The first ones have the valid split's mix of kinds. 2Wiki's training split has few choices
-    between names, and a reader needs thousands.
+    They are ordered so that any first few have the valid split's mix of kinds. That matters because
+    2Wiki's training split has few choices between names, and a reader needs thousands.
     """
 
     def kind(example: Example) -> tuple[bool, bool]:
@@ -245,6 +245,7 @@ def load_dataset(
     sizes: Sequence[int] = (0, 0, 0),
     extra: int = 0,
 ) -> Dataset:
+    """Load "world", "2wiki", "r4c", "lot" or a folder. `sizes` slices the three splits."""
     name = built_in(name) or name
     whole = {split: load_split(name, split, data_dir, seed) for split in SPLITS}
     splits = take(whole, sizes, seed)
@@ -268,6 +269,7 @@ def load_dataset(
 
 
 def read_predictions(path: Path, examples: list[Example]) -> list[Prediction]:
+    """Read a file of predictions, and check that it has these questions in this order."""
     records = read_rows(path)
     if len(records) != len(examples):
         raise UserError(f"{path} has {len(records)} predictions for {len(examples)} questions")

@@ -30,13 +30,13 @@ _UNUSABLE_GPU = (
 
 
 def seed_everything(*key: object) -> None:
-    """Randomness is a function of where the run stands, so a checkpoint needs no random state."""
+    """Seed from a key such as (seed, name, step), so that a checkpoint needs no random state."""
     random.seed(str(key))
     torch.manual_seed(random.getrandbits(63))
 
 
 def compile_layers(method: nn.Module) -> None:
-    """Layer by layer, for any batch shape: all share a few graphs, and weights keep their names."""
+    """Compile each layer for any batch shape. The layers share graphs, and keep their names."""
     torch.compiler.reset()
     for layer in method.modules():
         if isinstance(layer, Layer):
@@ -44,7 +44,7 @@ def compile_layers(method: nn.Module) -> None:
 
 
 class _PlainLines(tqdm):
-    """For a log file: whole lines, ever further apart, down to one a minute."""
+    """A progress bar for a log file. It prints whole lines, at most a minute apart."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None and self.n != self.total:
@@ -54,6 +54,8 @@ class _PlainLines(tqdm):
 
 @dataclass(frozen=True)
 class Machine:
+    """A device and its precision, and this process's place among several."""
+
     device: torch.device
     dtype: torch.dtype = torch.float32
     micro_batch: int = 64
@@ -61,15 +63,15 @@ class Machine:
     checkpoint_seconds: float = 180
     rank: int = 0
     processes: int = 1
-    saving_share: float = 1.0  # of the time, at most, goes to checkpoints
+    saving_share: float = 1.0  # At most this share of the time goes to checkpoints.
 
     def __post_init__(self) -> None:
-        if self.device.type == "cuda":  # cuDNN would plan anew for each shape, so at every step
+        if self.device.type == "cuda":  # cuDNN would plan anew for every batch's shape.
             torch.backends.cuda.enable_cudnn_sdp(False)
 
     @staticmethod
     def on(device_name: str | None = None, dtype: str | None = None, **options: Any) -> "Machine":
-        """By default CUDA in 16 bits, else MPS or the CPU in fp32."""
+        """Pick a machine. The default is CUDA in 16 bits, or else MPS or the CPU in float32."""
         device = _pick_device(device_name)
         if dtype is None and device.type == "cuda":
             has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -91,7 +93,7 @@ class Machine:
 
     def progress(self, label: str, total: int, done: int = 0) -> tqdm:
         options: dict[str, Any] = {"desc": label, "total": total, "initial": done, "leave": False}
-        if not (label and self.is_writer):  # otherwise TQDM_DISABLE decides
+        if not (label and self.is_writer):  # Otherwise TQDM_DISABLE decides.
             options["disable"] = True
         if sys.stderr.isatty():
             return tqdm(**options)
@@ -99,7 +101,7 @@ class Machine:
         return _PlainLines(**options, bar_format=line, delay=2, mininterval=2, miniters=1)
 
     def place(self, model: nn.Module) -> nn.Module:
-        """Ready to be trained here: on the device, perhaps compiled, perhaps inside DDP."""
+        """Move a model to the device. If need be, compile it and wrap it for several processes."""
         model.to(self.device)
         if self.compile:
             compile_layers(model)
@@ -129,13 +131,13 @@ class Machine:
         self.greatest(0)
 
     def forget_shapes(self) -> None:
-        """MPS keeps a graph for every shape that it meets, and packed batches seldom repeat one."""
+        """Free the graph that MPS keeps for each shape, as packed batches seldom repeat one."""
         if self.device.type == "mps":
             torch.mps.empty_cache()
 
     @contextmanager
     def writer_first(self) -> Iterator[None]:
-        """The other processes enter once the writer has left, and so find what it wrote."""
+        """Hold the other processes back until the first is done, so they find what it wrote."""
         if not self.is_writer:
             self.barrier()
         yield
@@ -144,13 +146,13 @@ class Machine:
         self.barrier()
 
     def mean(self, value: Tensor) -> float:
-        """Over the processes. The host waits for the device here."""
+        """Average a value over the processes. The CPU waits for the device here."""
         if self.processes > 1:
             dist.all_reduce(value)
         return value.item() / self.processes
 
     def greatest(self, number: int) -> int:
-        """Over the processes. Only the hosts talk."""
+        """Return the greatest of the processes' numbers, without waiting for any device."""
         if self.processes == 1:
             return number
         dist.all_reduce(value := torch.tensor(number), dist.ReduceOp.MAX)
@@ -159,8 +161,11 @@ class Machine:
     def map(
         self, work: Callable[[list[Item]], list[Result]], items: Sequence[Item], label: str = ""
     ) -> list[Result]:
-        """Inference: `work` sees each item once, on one process. All get all results, in order."""
-        # Rows of like length share a batch: they pad less and finish decoding together.
+        """Run `work` on batches of the items, with no gradient. Return the results in order.
+
+        The processes divide the items among them, and each process gets all of the results.
+        """
+        # Items of similar length share a batch, so they pad less and finish decoding together.
         order = sorted(range(len(items)), key=lambda i: -len(str(items[i])))
         mine = chunks(order[self.rank :: self.processes], self.micro_batch)
         results: dict[int, Result] = {}
@@ -201,7 +206,7 @@ def _pick_device(name: str | None) -> torch.device:
         raise UserError(f"there is no GPU {number}: found {torch.cuda.device_count()}")
     try:
         torch.cuda.set_device(number)
-        torch.ones(1, device="cuda").item()  # fails if this build has no kernels for the card
+        torch.ones(1, device="cuda").item()  # This fails if torch has no kernels for the card.
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{_UNUSABLE_GPU} Or pass --device cpu. It says: {cause}") from None
@@ -209,7 +214,7 @@ def _pick_device(name: str | None) -> torch.device:
 
 
 def device_for(preset: str, name: str | None) -> str | None:
-    """The default device, but not MPS for the `tiny` preset's small models. None: the default."""
+    """Choose the device's name, or None for the default. MPS is too slow for the tiny models."""
     if name is None and _pick_device(None).type == "mps" and preset == "tiny":
         return "cpu"
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -219,7 +224,7 @@ def device_for(preset: str, name: str | None) -> str | None:
 
 
 def _reuse_freed_memory() -> None:
-    """By default glibc hands large blocks back to the system and faults them in again each step."""
+    """Stop glibc from returning large blocks to the system and fetching them again each step."""
     if platform.libc_ver()[0] == "glibc":
         mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
         mallopt(mmap_max, 0)
@@ -227,13 +232,14 @@ def _reuse_freed_memory() -> None:
 
 
 def _keep_few_kernels() -> None:
-    """oneDNN would keep a kernel for each of 1,024 shapes, and packed batches seldom repeat one."""
+    """Shrink oneDNN's cache of 1,024 kernels, because packed batches seldom repeat a shape."""
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "24")
 
 
 @contextmanager
 def start(device_name: str | None, dtype: str | None, **options: Any) -> Iterator[Machine]:
+    """Set up a command's machine and, under torchrun, join the other processes."""
     rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     machine = Machine.on(device_name, dtype, rank=rank, processes=processes, **options)
     if machine.device.type == "cpu":

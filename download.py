@@ -41,7 +41,7 @@ SHA256 = {
 
 
 def fetch_lines(data_dir: Path, name: str) -> list[str]:
-    """The lines of one file. A file that is already there is used without the network."""
+    """Return the lines of one file. A file that is already there is used without the network."""
     path = data_dir / name
     if not path.exists():
         _download(name, path)

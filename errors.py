@@ -1,4 +1,4 @@
-"""Failures that a user can mend: one message with the cause and the remedy, no traceback."""
+"""Errors that a user can mend. Each gives its cause and its remedy, with no traceback."""
 
 import argparse
 import io
@@ -13,7 +13,7 @@ class UserError(Exception):
 
 
 def tell(message: str) -> None:
-    """On stderr, from the first process only. Work goes on if nobody reads it."""
+    """Print on stderr, from the first process only. Work goes on if nobody is reading."""
     if os.environ.get("RANK", "0") == "0":
         with suppress(BrokenPipeError):
             print(message, file=sys.stderr)
@@ -34,12 +34,12 @@ def warn_if_given(
 @contextmanager
 def explained(interrupted: str = "Interrupted.") -> Iterator[None]:
     """Wrap a command's main function. Any other exception is a bug and keeps its traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # names in any script, on any console
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every console can show every name.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
         sys.stdout.flush()
-    except BrokenPipeError:  # as after `| head`. Commands print last, so no work is lost.
+    except BrokenPipeError:  # `| head` causes this. Commands print last, so no work is lost.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except KeyboardInterrupt:

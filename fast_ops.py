@@ -8,7 +8,7 @@ ONEDNN_WEIGHTS_PER_ROW = 12_000 if torch.backends.mkldnn.is_available() else tor
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to the device. From pinned memory, the host need not wait for the GPU."""
+    """Copy a tensor to the device. From pinned memory, the CPU need not wait for the GPU."""
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -17,17 +17,17 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, dropout: float
 ) -> Tensor:
-    """Attention, by PyTorch's fused kernel. `model.py` has the formula."""
+    """Compute attention with PyTorch's fused kernel. `model.py` has the formula."""
     return F.scaled_dot_product_attention(queries, keys, values, visible, dropout)
 
 
 def fused_is_faster(queries: Tensor) -> bool:
-    """Not so in bf16 on the CPU."""
+    """The fused kernel beats the plain formula everywhere but in bf16 on the CPU."""
     return not (queries.is_cpu and queries.dtype == torch.bfloat16)
 
 
 def _cast_once(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Autocast would cast a frozen weight at every use. Keep the copy until the weight changes."""
+    """Keep a 16-bit copy of a frozen weight, which autocast would otherwise cast at every use."""
     kept = vars(weight)
     if weight.requires_grad or torch.is_inference_mode_enabled():
         kept.pop("_cast", None)
@@ -39,9 +39,10 @@ def _cast_once(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """x W' + b. For a few rows and a large W, as in decoding, oneDNN is the faster CPU kernel.
+    """Compute x W' + b with the fastest kernel.
 
-    Not so for W's gradient, so a W that is being trained takes the default one.
+    On the CPU, oneDNN is faster for a few tokens and a large W, as in decoding. It is slower for
+    W's gradient, so a W that is being trained takes the default kernel.
     """
     if torch.compiler.is_compiling():
         return F.linear(x, weight, bias)

@@ -1,4 +1,4 @@
-"""Text and JSON files: reads that name the line at fault, and writes that are all or nothing."""
+"""Text and JSON files. A failed read names the line at fault, and a write is all or nothing."""
 
 import gzip
 import json
@@ -39,7 +39,7 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path) -> dict[str, str]:
-    """Those that are not blank, by their place ("FILE, line N")."""
+    """Return the lines that are not blank, each under its place ("FILE, line N")."""
     numbered = enumerate(read_text(path).split("\n"), 1)
     if not (lines := {f"{path}, line {n}": line for n, line in numbered if line.strip()}):
         raise UserError(f"{path} is empty")
@@ -62,7 +62,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_records(path: Path, **options: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object of a JSON Lines file, after its place ("FILE, line N")."""
+    """Yield the place ("FILE, line N") and the object of each line of a JSON Lines file."""
     with _text(path) as file:
         for number, line in enumerate(file, 1):
             if line.strip():
@@ -73,7 +73,7 @@ def read_records(path: Path, **options: Any) -> Iterator[tuple[str, dict[str, An
 
 
 def read_rows(path: Path, **options: Any) -> list[tuple[str, dict[str, Any]]]:
-    """A user's JSON Lines or JSON array. Keys are lower-cased; numbers stay as they are written."""
+    """Read a user's JSON Lines or JSON array. Keys are lower-cased, and numbers stay as text."""
     options = {"parse_int": str, "parse_float": str} | options
     text = read_text(path)
     if text.lstrip().startswith("["):
@@ -86,7 +86,7 @@ def read_rows(path: Path, **options: Any) -> list[tuple[str, dict[str, Any]]]:
 
 def _lower_keys(origin: str, record: object) -> dict[str, Any]:
     if not isinstance(record, dict):
-        raise UserError(f"{origin}: each row must be one JSON object")
+        raise UserError(f"{origin}: each record must be one JSON object")
     lowered: dict[str, Any] = {}
     for key, value in record.items():
         if lowered.setdefault(key.strip().lower(), value) not in [value]:
@@ -95,7 +95,7 @@ def _lower_keys(origin: str, record: object) -> dict[str, Any]:
 
 
 def stems(folder: Path, suffix: str = "") -> list[str]:
-    """Of the files that icap could have named: not `._icap.pt` or `icap (1).pt`."""
+    """List the files' names without the suffix. Strays such as `icap (1).pt` are skipped."""
     names = (path.name.removesuffix(suffix) for path in folder.glob(f"*{suffix}"))
     return sorted(name for name in names if re.fullmatch(r"[\w-]+", name))
 
@@ -112,9 +112,9 @@ def atomic(path: Path) -> Iterator[Path]:
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
-    except (OSError, RuntimeError, SafetensorError) as error:  # the last two: tensor writers
+    except (OSError, RuntimeError, SafetensorError) as error:  # Tensor writers raise these too.
         cause: BaseException = error
-        while not isinstance(cause, OSError) and cause.__context__:  # torch.save buries it
+        while not isinstance(cause, OSError) and cause.__context__:  # torch.save wraps the cause.
             cause = cause.__context__
         raise UserError(
             f"could not write {path}: {cause}. If the disk is full, free "

@@ -1,8 +1,8 @@
-"""Noise in training, so that a prompt can reach what the PLM memorises, and models copy names.
+"""Training noise, which is ours. It teaches the PLM to answer under a prompt, and models to copy.
 
-A PLM that has met each fact only as one bare cloze knows it only in that form. Under a prompt it
-gets something else: odd vectors, then a question, then other facts. The noise never shows a
-question or a chain, only loose words, and facts and names drawn at random.
+A PLM that has met each fact as one bare cloze knows it only in that form. Under a prompt it meets
+something else: odd vectors, a question and other facts. The noise prepares it for that. It never
+shows a question or a chain, only loose words, and facts and names that are drawn at random.
 """
 
 import random
@@ -22,10 +22,13 @@ from settings import Recipe, Settings
 
 
 def filler(words: list[int], most: int) -> list[int]:
+    """Draw between 0 and `most` of these tokens."""
     return random.choices(words, k=random.randint(0, most))
 
 
 class NoisyTuning(FineTuning):
+    """Fine-tuning in which a subclass disturbs each input."""
+
     def disturb(self, context: Context) -> list[int]:
         raise NotImplementedError
 
@@ -34,17 +37,20 @@ class NoisyTuning(FineTuning):
         return ids if len(ids) <= self.plm.config.positions else self.tokenizer.join(context)
 
     def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
-        """Fill 0 to Ld decoder slots with random tokens."""
+        """Fill some of the decoder's prompt positions with random tokens."""
         shape = (len(contexts), random.randint(0, self.lengths[1]))
-        if not shape[1]:  # MPS is reported to crash on empty tensors
+        if not shape[1]:  # MPS is reported to crash on empty tensors.
             return Prompts(), None
         tokens = send(torch.randint(self.plm.config.vocabulary, shape), self.plm.logit_bias.device)
         return Prompts(decoder=self.plm.tokens(tokens)), None
 
 
 class FillerTuning(NoisyTuning):
-    """For a PLM from scratch. Without this, the prompter memorises the training facts instead of
-    eliciting any: its loss falls, and it recalls no held-out fact."""
+    """Enhancement for a PLM from scratch. The noise stands in for pretraining.
+
+    Without it the PLM ignores prompts, so the prompter memorises the training facts itself. Its
+    loss falls, but it recalls no held-out fact.
+    """
 
     def __init__(self, parts: Parts, dataset: Dataset) -> None:
         super().__init__(parts)
@@ -59,10 +65,10 @@ class FillerTuning(NoisyTuning):
         """Bury the cloze in words like those that will follow a prompt."""
         bos, *cloze, eos = self.tokenizer.join(context)
         before, after = filler(self.question_words, 6), filler(self.question_words, 3)
-        if random.random() < 0.5:  # a gap inside the cloze, so that no word counts on its position
+        if random.random() < 0.5:  # Open a gap in the cloze, so that no word has a fixed position.
             cut = random.randrange(len(cloze))
             cloze[cut:cut] = filler(self.question_words, 14)
-        if random.random() < 0.5:  # another fact, as in the context of every step but the first
+        if random.random() < 0.5:  # Add another fact, as every context but the first has one.
             tail = random.choice(self.facts) + filler(self.question_words, 2)
         elif random.random() < 0.6:
             tail = filler(self.all_words, 12)
@@ -72,11 +78,11 @@ class FillerTuning(NoisyTuning):
 
 
 class ScatterTuning(NoisyTuning):
-    """For a pretrained PLM that already knows the facts, when training questions are few.
+    """A further round for a pretrained PLM, which helps when training questions are few.
 
-    A few hundred questions teach a prompter to name a relation, but not to spell out a subject.
-    So the PLM learns to find the subject further on, among other names, as in a context, and to
-    pass over a name whose fact has been said already. All of those are drawn at random.
+    A few hundred questions teach a prompter to name a relation, but not to spell out a subject. So
+    the PLM learns to find the subject later in its input, among other names. It also learns to pass
+    over a name whose fact has already been said.
     """
 
     def __init__(self, parts: Parts, dataset: Dataset) -> None:
@@ -91,11 +97,11 @@ class ScatterTuning(NoisyTuning):
         self.words = [token for question in questions for token in self.tokenizer.encode(question)]
 
     def mention(self, name: str) -> list[int]:
-        """As a question might have it, perhaps re-capitalised."""
+        """Encode a name as a question might have it, which is sometimes in Title Case."""
         return self.tokenizer.encode(" " + (name.title() if random.random() < 0.5 else name))
 
     def scatter(self, triple: Triple) -> tuple[list[str], list[str]]:
-        """Loose names and whole sentences, of which only the triple's subject fits its relation."""
+        """Draw names and sentences, among which only the triple's subject fits its relation."""
 
         def unrelated(name: str) -> bool:
             return (name, triple.relation) not in self.known
@@ -106,14 +112,14 @@ class ScatterTuning(NoisyTuning):
         if rival.subject != triple.subject and unrelated(rival.object) and random.random() < 0.5:
             names.append(rival.subject)
             sentences.append(rival.text)
-        if unrelated(other) and random.random() < 0.3:  # the subject opens a made-up sentence
+        if unrelated(other) and random.random() < 0.3:  # The subject opens a made-up sentence.
             made_up = Triple(other, random.choice(self.relations), triple.subject)
             return names, [made_up.text, *sentences]
         return [*names, triple.subject], sentences
 
     def disturb(self, context: Context) -> list[int]:
         bos, *cloze, eos = self.tokenizer.join(context)
-        if random.random() < 0.15:  # the bare form stays known
+        if random.random() < 0.15:  # The PLM must not forget the bare cloze.
             return [bos, *cloze, eos]
         pieces = [filler(self.words, 5) for _ in range(3)]
         sentences: list[str] = []
@@ -128,7 +134,7 @@ class ScatterTuning(NoisyTuning):
 
 
 class RespellTuning(FineTuning):
-    """A PLM that knows a fact of "Crimen a las tres" may not know one of "Crimen A Las Tres"."""
+    """A further round that teaches the PLM to take "Crimen A Las Tres" for "Crimen a las tres"."""
 
     def __init__(self, parts: Parts, dataset: Dataset) -> None:
         super().__init__(parts)
@@ -138,19 +144,19 @@ class RespellTuning(FineTuning):
         self._taken = {(triple.subject.lower(), triple.relation) for triple in triples}
 
     def _respell(self, name: str) -> str:
-        """As another text might have it: with words dropped, with others added, in Title Case."""
+        """Spell a name as another text might: drop words, add others, or use Title Case."""
         words = name.split()
         if len(words) > 2 and random.random() < 0.6:
             kept = random.sample(range(len(words)), random.randint(2, len(words) - 1))
             words = [words[i] for i in sorted(kept)]
-        if random.random() < 0.4:  # the end of another name, such as "(film)" or "of Savoy"
+        if random.random() < 0.4:  # Insert the end of another name, such as "(film)".
             place, other = random.randint(1, len(words)), random.choice(self._subjects).split()
             words[place:place] = other[random.randrange(len(other)) :][-2:]
         return " ".join(words).title() if random.random() < 0.7 else " ".join(words)
 
     def source(self, context: Context) -> list[int]:
         triple = self._triples.get(context[0])
-        if triple and random.random() < 0.85:  # its own spelling stays known
+        if triple and random.random() < 0.85:  # The PLM must not forget the true spelling.
             name = self._respell(triple.subject)
             own = name.lower() == triple.subject.lower()
             other = (triple._replace(subject=name).clozes[-1],)
@@ -160,7 +166,7 @@ class RespellTuning(FineTuning):
 
 
 def rounds(settings: Settings) -> dict[str, Callable[[Parts, Dataset], FineTuning]]:
-    """The rounds of enhancement, and what builds the method of each."""
+    """For each round of enhancement, return the function that builds its method."""
     first = FillerTuning if settings.filler else lambda parts, dataset: FineTuning(parts)
     methods = {"enhance": first, "respell": RespellTuning, "scatter": ScatterTuning}
     return {name: methods[name] for name in settings.rounds}
@@ -169,22 +175,26 @@ def rounds(settings: Settings) -> dict[str, Callable[[Parts, Dataset], FineTunin
 def with_names_swapped(
     pairs: list[Pair], dataset: Dataset, recipe: Recipe, method: Method
 ) -> tuple[list[Pair], Recipe]:
-    """A whole training as one epoch, in which the names that could be learnt by heart vary.
+    """Replace the names that a model could learn by heart, if `swap_names` is on.
 
-    A reader from scratch learns its answers by heart, and cannot say a name that was never one.
-    So a chain's objects are other names every time, and all that is left to learn is copying.
-    A prompter learns a later step's fact by heart from the question's subject, and never looks
-    at the name just recalled. So there it is the question's subject that varies.
+    A reader from scratch learns its answers by heart, and cannot say a name that was never an
+    answer. So the objects of its chains are replaced, and all that is left to learn is copying.
+
+    A prompter learns the second fact by heart from the question's subject, and never looks at the
+    name that it has just recalled. So in its later steps the question's subject is replaced.
+
+    Each use of a pair needs new names, so the whole training is returned as one long epoch.
     """
     settings, names, relations = method.settings, dataset.names, dataset.relations
     rng = random.Random(settings.training_seed)
     triple_of = cache(lambda fact: parse_triple(fact, relations))
 
     def swappable(question: str, chain: list[Triple], target: str) -> list[str]:
-        if triple_of(target):  # a step of recall
+        if triple_of(target):  # This pair is a step of recall.
             return [t.subject for t in chain if t.subject in question and t.subject not in target]
         objects = [t.object for t in chain if t.object not in question]
-        return objects if target in objects else []  # or the answer may hang on what they are
+        # If the answer is not one of the objects, it may depend on them, as in a comparison.
+        return objects if target in objects else []
 
     def swapped(pair: Pair) -> Pair:
         question, *facts = map(str, pair.context)
@@ -202,5 +212,5 @@ def with_names_swapped(
     if not (settings.swap_names and names and any(pair.context[1:] for pair in pairs)):
         return pairs, recipe
     steps, batch = recipe.steps(len(pairs), settings.max_steps), min(recipe.batch, len(pairs))
-    rows = [swapped(pair) for pair in islice(cycle(pairs), max(steps * batch, len(pairs)))]
-    return rows, replace(recipe, epochs=1, batch=batch, min_steps=0)
+    epoch = [swapped(pair) for pair in islice(cycle(pairs), max(steps * batch, len(pairs)))]
+    return epoch, replace(recipe, epochs=1, batch=batch, min_steps=0)

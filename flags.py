@@ -1,10 +1,12 @@
-"""The command line of `train.py`, whose defaults come from a preset, and of `evaluate.py`."""
+"""The flags of `train.py`. Their defaults come from a preset, or from the run that --from names."""
 
 import argparse
 import math
 import shlex
+import textwrap
 from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +23,27 @@ from settings import MICRO_BATCH, ROUNDS, SCRATCH, Recipe, Settings, preset
 from variant import check_base
 
 STAGES = ("enhance", "prompt", "recall", "read")
-_MOST_PARAMETERS = 2_000_000_000  # in a BART from scratch
+_MOST_PARAMETERS = 2_000_000_000  # A larger BART from scratch is refused.
+_INTRODUCTION = """Teach a frozen BART to recall a chain of facts, one step at a time.
+
+examples:
+  python train.py                    train iCAP on the built-in world, in minutes
+  python train.py --method all       add every baseline to that run
+  python train.py --dataset 2wiki    use real questions and pretrained models"""
+_RECIPES = """--NAME-lr X             the peak learning rate
+--NAME-epochs N         the number of epochs
+--NAME-min-steps N      the least number of updates, however small the data
+--NAME-batch N          the number of pairs in one update
+--NAME-lengths LE LD    the number of encoder and of decoder prompts
+"""
+# --help shows these flags, and --help-all shows the others too.
+_COMMON = """help help_all dataset out base seed train_seed preset method estimate sizes plm device
+micro_batch""".split()
 
 
 def number(kind: type, least: float, below: float = math.inf) -> Callable[[str], Any]:
+    """Return an argparse type for a number that is at least `least`, and below `below`."""
+
     def parse(text: str) -> Any:
         value = kind(text)
         if not least <= value < below:
@@ -32,11 +51,15 @@ def number(kind: type, least: float, below: float = math.inf) -> Callable[[str],
             raise argparse.ArgumentTypeError(f"must be at least {least}{bound}, not {text}")
         return value
 
-    parse.__name__ = kind.__name__  # for argparse's "invalid int value"
+    parse.__name__ = kind.__name__  # argparse uses it in "invalid int value".
     return parse
 
 
+_COUNT, _POSITIVE, _REAL = number(int, 0, 2**63), number(int, 1, 2**63), number(float, 0)
+
+
 def method_names() -> list[str]:
+    """List what --method accepts, such as `icap`, `prefix-single` and `qa`."""
     rows = [Row(name, kind) for kind in KINDS if KINDS[kind].pairs for name in METHODS]
     offered = [row for row in rows if KINDS[row.kind].offered(row.method, Settings(), False)]
     return [*map(str, offered), *WITHOUT_RECALL]
@@ -48,103 +71,109 @@ def _trainings() -> list[str]:
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("device").add_argument
-    add("--device", help="default: cuda, else mps, else cpu")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: by the device")
+    add("--device", help="cuda, mps or cpu (default: the first that works)")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: suits the device")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(explain_all: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description="Teach a frozen BART to recall a chain of facts, one step at a time.",
+        usage="%(prog)s [FLAG ...]",
+        description=_INTRODUCTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    count, positive = number(int, 0, 2**63), number(int, 1, 2**63)
-    switch = argparse.BooleanOptionalAction
+    parser.add_argument("--help-all", action="store_true", help="show every flag")
+    _add_run_flags(parser)
+    _add_model_flags(parser)
+    _add_recipe_flags(parser)
+    add_device_flags(parser)
+    add = parser.add_argument_group("speed and memory").add_argument
+    add("--compile", action="store_true", help="train with torch.compile")
+    add("--micro-batch", type=_POSITIVE, metavar="N", help="put N pairs on the device at a time")
+    add("--checkpoint-seconds", type=_REAL, help="save this often (default: 180, or less often)")
+    if not explain_all:
+        for group in parser._action_groups:
+            group.description = None
+        for action in parser._actions:
+            if action.dest not in _COMMON:
+                action.help = argparse.SUPPRESS
+    return parser
 
-    add = parser.add_argument_group("what to run").add_argument
-    add("--dataset", help="world (default), 2wiki, r4c, lot, or your folder")
-    add("--data-dir", type=Path, help="the paper's data (default: data)")
-    add("--out", type=Path, help="the run folder (default: runs/DATASET, then any seed)")
-    add("--from", dest="base", type=Path, metavar="RUN", help="take its settings, PLM and oracle")
-    add("--seed", type=number(int, 0), help="also draws the slice and the world (default: 0)")
-    add("--train-seed", type=number(int, 0), help="of training alone (default: as --seed)")
-    add("--preset", type=str.lower, choices=list(MICRO_BATCH), help="default: tiny for the world")
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add, methods = parser.add_argument_group("what to run").add_argument, [*method_names(), "all"]
+    names: dict[str, Any] = {"nargs": "+", "type": str.lower, "metavar": "NAME"}
+    add("--dataset", metavar="NAME", help="world (default), 2wiki, r4c, lot, or your folder")
+    add("--data-dir", type=Path, help="keep the paper's datasets here (default: data)")
+    add("--out", type=Path, metavar="RUN", help="the run's folder (default: runs/DATASET)")
+    add("--from", dest="base", type=Path, metavar="RUN", help="reuse this run's settings and PLM")
+    add("--seed", type=number(int, 0), help="the seed of the data and the training (default: 0)")
+    add("--train-seed", type=number(int, 0), metavar="SEED", help="another seed for training only")
+    add("--preset", type=str.lower, choices=list(MICRO_BATCH), help="the models and their recipes")
+    add("--method", choices=methods, **names, help="%(choices)s (default: icap)")
+    add("--single-pass", action="store_true", help="let each method say the whole chain at once")
     add(
-        "--method",
-        nargs="+",
-        type=str.lower,
-        choices=[*method_names(), "all"],
-        help="default: icap",
+        "--reask", action="store_true", help="also recall with the PLM filling in each object again"
     )
-    add("--single-pass", action="store_true", help="each method says the whole chain at once")
-    add("--reask", action="store_true", help="add a NAME-reask row for each iterative method")
-    add("--stage", nargs="+", type=str.lower, choices=STAGES, default=STAGES, help="run just these")
+    add("--stage", choices=STAGES, default=STAGES, **names, help="run only these of %(choices)s")
     add("--read-rows", nargs="+", metavar="ROW", help="train readers only for these and the oracle")
     add("--estimate", action="store_true", help="only print the time, memory and disk it will take")
     add("--json", action="store_true", help="print JSON in place of a table")
 
     add = parser.add_argument_group("size").add_argument
-    add("--sizes", type=count, nargs=3, metavar="N", help="train, valid, test questions; 0: all")
-    add("--extra-questions", type=count, metavar="N", help="for the pointer and the oracle reader")
-    add("--max-examples", type=positive, metavar="N", help="at most N questions in each split")
-    add("--max-steps", type=positive, metavar="N", help="at most N updates in each training")
+    add("--sizes", type=_COUNT, nargs=3, metavar="N", help="train, valid, test questions (0: all)")
+    add("--extra-questions", type=_COUNT, metavar="N", help="give the pointer and oracle N more")
+    add("--max-examples", type=_POSITIVE, metavar="N", help="keep at most N questions of a split")
+    add("--max-steps", type=_POSITIVE, metavar="N", help="stop each training after N updates")
 
+
+def _add_model_flags(parser: argparse.ArgumentParser) -> None:
+    switch = argparse.BooleanOptionalAction
     add = parser.add_argument_group("models: a hub name, a folder, or scratch").add_argument
-    add("--plm", help="a BART")
-    add("--reader", help="a BART with the PLM's vocabulary (default: the same as --plm)")
-    add("--prompter", help="a RoBERTa or a BERT")
-    add("--width", type=positive, help="of models from scratch")
-    add("--heads", type=positive, help="of models from scratch")
-    add("--layers", type=positive, help="in each stack of models from scratch")
-    add("--dropout", type=number(float, 0, 1), help="in whatever is being trained")
+    add("--plm", help="the BART that memorises and recalls the facts")
+    add("--reader", help="the BART that answers (default: the same as --plm)")
+    add("--prompter", help="the RoBERTa or BERT that writes the prompts")
+    add("--width", type=_POSITIVE, help="the width of models from scratch")
+    add("--heads", type=_POSITIVE, help="their number of attention heads")
+    add("--layers", type=_POSITIVE, help="their number of layers in an encoder or a decoder")
+    add("--dropout", type=number(float, 0, 1), help="the dropout rate of whatever is trained")
     add("--freeze-embeddings", action=switch, help="never train token embeddings")
 
     add = parser.add_argument_group("ablations").add_argument
     add("--enhance", action=switch, help="make the PLM memorise the facts first")
     add("--mask", choices=["object", "all", "items"], help="which elements enhancement masks")
     add("--filler", action=switch, help="bury each cloze in random words during enhancement")
-    add("--respell", action=switch, help="then go on with subjects spelt in other ways")
-    add("--scatter", action=switch, help="then go on with each subject moved among other names")
+    add("--respell", action=switch, help="go on enhancing with subjects spelt in other ways")
+    add("--scatter", action=switch, help="go on enhancing with each subject among other names")
     add("--control", choices=["random-model", "random-embedding"], help="reset the enhanced PLM")
-    add("--steps", type=number(int, 1, MOST_STEPS + 1), help="facts to recall for each question")
-    add("--projection-std", type=number(float, 0), help="of iCAP's projection at the start")
-    add("--plain-projection", action=switch, help="with a bias, and PyTorch's own first weights")
+    add("--steps", type=number(int, 1, MOST_STEPS + 1), help="recall this many facts in a chain")
+    add("--projection-std", type=_REAL, help="the spread of the initial weights of the projection")
+    add("--plain-projection", action=switch, help="use PyTorch's default linear layer for that")
     add("--uniform-prompts", action=switch, help="start Prompt-Tuning from noise, not from words")
-    add("--clip-apart", action=switch, help="clip the projection and the stopper each on its own")
-    add("--stopper-weight", type=number(float, 0), help="of the stopper's loss; 0: no stopper row")
+    add("--clip-apart", action=switch, help="clip the projection and the stopper separately")
+    add("--stopper-weight", type=_REAL, help="the weight of the stopper's loss (0: no stopper)")
     add("--freeze-prompter", action=switch, help="train only the slots, projection and stopper")
     add("--swap-names", action=switch, help="vary the names that models would learn by heart")
-    add("--cite", action=switch, help="readers say the deciding object before a choice of names")
+    add("--cite", action=switch, help="let readers say what decides a choice between names")
     add("--random-prompter", action=switch, help="keep the prompter's shape but not its weights")
 
-    add = parser.add_argument_group(
-        "recipes",
-        "--NAME-lr X, --NAME-epochs N, --NAME-min-steps N and --NAME-batch N, "
-        f"for NAME in {', '.join(_trainings())}. "
-        "--NAME-lengths LE LD sets a prompting method's encoder and decoder prompt lengths.",
-    ).add_argument
+
+def _add_recipe_flags(parser: argparse.ArgumentParser) -> None:
+    trainings = textwrap.fill(f"NAME is one of {', '.join(_trainings())}.", 76)
+    group = parser.add_argument_group("recipes", _RECIPES + trainings)
+    add = partial(group.add_argument, help=argparse.SUPPRESS)
     for name in _trainings():
-        add(f"--{name}-lr", type=number(float, 0), help=argparse.SUPPRESS)
-        add(f"--{name}-epochs", type=positive, help=argparse.SUPPRESS)
-        add(f"--{name}-min-steps", type=count, help=argparse.SUPPRESS)
-        add(f"--{name}-batch", type=positive, help=argparse.SUPPRESS)
+        add(f"--{name}-lr", type=_REAL)
+        add(f"--{name}-epochs", type=_POSITIVE)
+        add(f"--{name}-min-steps", type=_COUNT)
+        add(f"--{name}-batch", type=_POSITIVE)
         method = Row.parse(name).method
         if name in ROUNDS or (method.has_prompt_vectors and method is not FineTuning):
-            add(f"--{name}-lengths", type=count, nargs=2, help=argparse.SUPPRESS)
-
-    add_device_flags(parser)
-    add = parser.add_argument_group("speed and memory").add_argument
-    add("--compile", action="store_true", help="torch.compile the layers for training")
-    add("--micro-batch", type=positive, metavar="N", help="rows on a device at a time")
-    add(
-        "--checkpoint-seconds",
-        type=number(float, 0),
-        help="default: 180, or more if saving is slow",
-    )
-    return parser
+            add(f"--{name}-lengths", type=_COUNT, nargs=2)
 
 
 def _given(args: argparse.Namespace, kind: type, prefix: str = "") -> dict[str, Any]:
-    """The fields of a dataclass that were set by flags."""
+    """Return the fields of a dataclass that were set by flags."""
     values = {f.name: getattr(args, prefix + f.name, None) for f in fields(kind)}
     return {k: tuple(v) if isinstance(v, list) else v for k, v in values.items() if v is not None}
 
@@ -164,7 +193,7 @@ def _methods(args: argparse.Namespace) -> list[str]:
 
 
 def _defaults(args: argparse.Namespace) -> Settings:
-    """A preset, or the settings of the run that --from names. Also fills in the data's flags."""
+    """Return a preset, or the settings of the --from run. Also fill in the data's flags."""
     if not args.base:
         args.dataset = built_in(args.dataset or "world") or args.dataset
         name = args.preset or ("tiny" if args.dataset == "world" else "small")
@@ -193,10 +222,10 @@ def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
     given = {name: f"no-{name}" if value is False else name for name, value in values.items()}
     for name in _trainings():
         own: dict[str, Any] = {}
-        # A form of a method, such as its single pass, takes the method's flags and then its own.
+        # `prefix-single` takes --prefix-lr, unless --prefix-single-lr is given too.
         for owner in (Row.parse(name).family, name):
             found = _given(args, Recipe, owner.replace("-", "_") + "_")
-            if "epochs" in found:  # then that many are meant, not the preset's minimum
+            if "epochs" in found:  # The user wants just that many, so the minimum is lifted.
                 own["min_steps"], given[f"{name}-min_steps"] = 0, f"{owner}-epochs"
             own |= found
             given |= {f"{name}-{part}": f"{owner}-{part}" for part in found}
@@ -212,14 +241,17 @@ def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
     if most := args.max_examples:
         values["sizes"] = tuple(min(n or most, most) for n in values.get("sizes", defaults.sizes))
         given["sizes"] = "max-examples"
-    values["dataset"] = Path(args.dataset).resolve().name  # it may move; its content is checked
+    # The folder may move, so only its name is recorded. Its content has checksums.
+    values["dataset"] = Path(args.dataset).resolve().name
     given = {key.replace("_", "-"): flag.replace("_", "-") for key, flag in given.items()}
     return replace(defaults, recipes=recipes, given=given, **values)
 
 
 def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
-    """The settings, which a run folder records, and the other flags, which may change."""
+    """Return the settings, which a run folder records, and the other flags, which may change."""
     args = _parser().parse_args(argv)
+    if args.help_all:
+        _parser(explain_all=True).parse_args(["--help"])
     defaults = _defaults(args)
     settings = _settings(args, defaults if args.base else replace(defaults, reader=defaults.plm))
     if args.base:
@@ -253,7 +285,7 @@ def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
 
 
 def _default_dtype(settings: Settings, args: argparse.Namespace) -> str | None:
-    """A run keeps its own, and a variant its base's. None leaves the choice to the device."""
+    """A resumed run keeps its dtype, and a variant takes its base's. None lets the device pick."""
     machine = Machine.on(args.device)
     own = Run.open(args.out) if (args.out / "run.json").exists() else None
     if earlier := own if own and (own.trained or own.unfinished()) else args.base:
@@ -263,7 +295,7 @@ def _default_dtype(settings: Settings, args: argparse.Namespace) -> str | None:
 
 
 def methods_for(dataset: Dataset, args: argparse.Namespace) -> list[str]:
-    """`--method all` leaves out what the data cannot have. Named, such a method is refused."""
+    """Drop the methods that do not suit the data from `--method all`. Refuse one that is named."""
     free = [e for e in (*dataset.examples, *dataset.extra) if len(e.triples) < len(e.facts)]
     unfit = [name for name in args.method if free and Row.parse(name).method.needs_triples]
     if unfit and not args.all_rows:
@@ -277,7 +309,7 @@ def methods_for(dataset: Dataset, args: argparse.Namespace) -> list[str]:
 def rows_for(
     settings: Settings, dataset: Dataset, args: argparse.Namespace
 ) -> tuple[list[str], list[str]]:
-    """The rows that the command recalls, and those that it answers."""
+    """Return the rows that the command recalls, and the rows that it answers."""
     methods = [name for name in args.method if Row.parse(name).recalls]
     rows = recalled_rows(
         settings, methods, args.reask or (args.all_rows and bool(dataset.relations))
@@ -290,14 +322,14 @@ def rows_for(
 
 
 def data_flags(args: argparse.Namespace) -> dict[str, str]:
-    """Where the data was found, so that --from finds it from any directory."""
+    """Record where the data was found, so that --from finds it from any directory."""
     if args.dataset in CORPORA:
         return {"data-dir": str(args.data_dir.resolve())}
     return {} if args.dataset == "world" else {"dataset": str(Path(args.dataset).resolve())}
 
 
 def command_of(run: Run) -> str:
-    """A command that trains this run's rows with its settings."""
+    """Return a command that trains this run's rows with its settings."""
     settings = run.settings
     words = ["python", "train.py", "--dataset", run.data_flags.get("dataset", settings.dataset)]
     defaults = preset(settings.preset, settings.dataset)
@@ -308,7 +340,7 @@ def command_of(run: Run) -> str:
         key: getattr(settings, key) for key in changed.keys() & {"plm", "reader", "prompter"}
     }
     for name, recipe in settings.recipes.items():
-        if f"{name}-epochs" in changed and recipe.min_steps:  # which that flag would set to 0
+        if f"{name}-epochs" in changed and recipe.min_steps:  # That flag would lift the minimum.
             changed[f"{name}-min-steps"] = recipe.min_steps
     if settings.training_seed == settings.seed:
         changed.pop("train-seed", None)

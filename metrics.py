@@ -9,11 +9,11 @@ from _support.moved import moved_names
 from _support.text import tidy
 from data import Example, Splits
 
-Prediction = dict[str, Any]  # {"question", "recalled", "answer"}; the answer may be absent
+Prediction = dict[str, Any]  # The keys are "question", "recalled" and perhaps "answer".
 
 
 def _plain(text: str) -> str:
-    """Texts are compared without regard to letter case, spacing or Unicode form."""
+    """Return the form in which texts are compared: case, spacing and Unicode form never count."""
     return tidy(text).lower()
 
 
@@ -31,18 +31,18 @@ def _lot_steps_found(example: Example, recalled: Sequence[str]) -> list[bool]:
 
 
 def evidence(example: Example, recalled: Sequence[str]) -> list[bool]:
-    """Whether each piece of gold evidence was recalled. Plain sentences define none."""
+    """Tell whether each piece of gold evidence was recalled. Plain sentences have no evidence."""
     return scoring_of(example).evidence(example, recalled)
 
 
 def f1(answer: str, gold: str) -> float:
-    """Over *sets* of words. This is not the SQuAD F1."""
+    """Return the F1 of two *sets* of words, as the authors do. This is not SQuAD's F1."""
     ours, theirs = ({w.strip("?.,\"'") for w in text.lower().split()} for text in (answer, gold))
     return 2 * len(ours & theirs) / (len(ours) + len(theirs))
 
 
 def lot_rule(hypothesis: str, facts: Sequence[str]) -> str:
-    """LoT's reader. It gives no answer unless the chain is a hypernym and then a property."""
+    """Answer a LoT question from its chain, which must be a category and then a property."""
     negated = [re.search(r"\bnot\b", fact) is not None for fact in facts]
     if len(facts) != 2 or negated[0]:
         return ""
@@ -53,7 +53,7 @@ class Scoring(NamedTuple):
     """How a dataset is read and scored."""
 
     evidence: Callable[[Example, Sequence[str]], list[bool]]
-    rule: Callable[[str, Sequence[str]], str] | None = None  # answers in place of a trained reader
+    rule: Callable[[str, Sequence[str]], str] | None = None  # It replaces a trained reader.
 
 
 def scoring_of(example: Example) -> Scoring:
@@ -70,7 +70,7 @@ def as_predictions(
 
 
 def score_one(example: Example, prediction: Prediction) -> dict[str, float]:
-    """The metrics that apply to this question, each from 0 to 1."""
+    """Return the metrics that apply to this question, each from 0 to 1."""
     scores: dict[str, float] = {}
     recalled, golds = prediction["recalled"], [answer.lower() for answer in example.answers]
     if found := evidence(example, recalled):
@@ -91,7 +91,7 @@ def score_one(example: Example, prediction: Prediction) -> dict[str, float]:
 
 
 def score(examples: list[Example], predictions: list[Prediction]) -> dict[str, list[float]]:
-    """For each metric, the scores of the questions that it applies to."""
+    """For each metric, return the scores of the questions that it applies to."""
     scores: dict[str, list[float]] = {}
     for example, prediction in zip(examples, predictions, strict=True):
         for metric, value in score_one(example, prediction).items():
@@ -104,10 +104,10 @@ def percent(values: Sequence[float]) -> float:
 
 
 def interval(values: Sequence[float]) -> float:
-    """Half the width of a 95% interval, in percent.
+    """Return half the width of a 95% interval, in percent.
 
-    Two 0s and two 1s are added first (the "plus four" rule), so 100% of a few questions does not
-    come out as certain.
+    Two 0s and two 1s are added first (the "plus four" rule), so that 100% of a few questions does
+    not come out as certain.
     """
     padded = [*values, 0, 0, 1, 1]
     mean = sum(padded) / len(padded)
@@ -115,9 +115,9 @@ def interval(values: Sequence[float]) -> float:
 
 
 def difference(differences: Sequence[float]) -> dict[str, float]:
-    """The mean of paired differences and its 95% interval, in percent, with wins and losses.
+    """Return the mean of paired differences and its 95% interval in percent, wins and losses.
 
-    One win and one loss are added for the interval (Bonett and Price, 2012), so that few
+    One win and one loss are added for the interval (Bonett and Price, 2012), so that a few
     disagreements do not come out as certain.
     """
     padded = [*differences, 1, -1]
@@ -133,7 +133,7 @@ def difference(differences: Sequence[float]) -> dict[str, float]:
 
 
 def overlap(splits: Splits) -> dict[str, dict[str, int]]:
-    """Questions counted by the share of their facts that are also training facts."""
+    """Count the valid and test questions by the share of their facts that training also has."""
     seen = {fact for example in splits["train"] for fact in example.facts}
     counts = {}
     for split in ("valid", "test"):

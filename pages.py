@@ -1,4 +1,4 @@
-"""HTML and SVG for the reports: no scripts, no network. All data goes through `tag`."""
+"""HTML and SVG for the reports. They need no scripts or network, and `tag` escapes all data."""
 
 from collections.abc import Sequence
 from html import escape
@@ -33,11 +33,11 @@ svg text { font-size: 10px; fill: #566 } polyline { fill: none; stroke-width: 1.
 """
 COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#854d0e", "#475569")
 _Points = Sequence[tuple[float, float]]
-_LEFT, _RIGHT, _TOP, _BOTTOM = 30, 232, 8, 108  # of a chart's plot, in a picture of 240 x 126
+_LEFT, _RIGHT, _TOP, _BOTTOM = 30, 232, 8, 108  # the edges of a plot, in a 240 x 126 picture
 
 
 class Html(str):
-    """Markup. Any other string is text."""
+    """A string that is markup already. `tag` treats any other string as text."""
 
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
@@ -80,7 +80,7 @@ def _label(text: str, x: float, y: float, anchor: str) -> Html:
 
 
 def _place(x: float, y: float) -> tuple[float, float]:
-    """From shares of the two axes."""
+    """Turn shares of the two axes, from 0 to 1, into a point of the picture."""
     return round(_LEFT + (_RIGHT - _LEFT) * x, 1), round(_BOTTOM - (_BOTTOM - _TOP) * y, 1)
 
 
@@ -89,12 +89,12 @@ def _line(points: _Points, colour: str) -> Html:
 
 
 def curves(caption: str, lines: list[tuple[str, _Points]]) -> Html:
-    """Each line is a colour and its (step, value) points."""
+    """Draw a line chart. Each line is given as a colour and its (step, value) points."""
     last = max(step for _, points in lines for step, _ in points)
     top = max(value for _, points in lines for _, value in points) or 1
     shapes = [_label(f"step {last}", _RIGHT, _BOTTOM + 13, "end")]
     for colour, points in lines:
-        coarse = points[:: len(points) // 400 + 1]  # no finer than the picture
+        coarse = points[:: len(points) // 400 + 1]  # The picture cannot show more points.
         placed = [_place(step / last, value / top) for step, value in coarse]
         shapes.append(_line(placed, colour))
         shapes += [tag("circle", cx=x, cy=y, r=2, fill=colour) for x, y in placed[-1:]]
@@ -106,11 +106,11 @@ class Dot(NamedTuple):
     label: str
     value: float  # in percent
     margin: float
-    singles: list[float]  # of which it is the mean
+    singles: list[float]  # the values whose mean this is
 
 
 def intervals(caption: str, dots: list[Dot], joined: bool) -> Html:
-    """The dots stand evenly spaced. A ring is one of several singles."""
+    """Draw evenly spaced dots with error bars. A ring shows one of the values behind a mean."""
     lowest = min(min(dot.value - dot.margin, *dot.singles) for dot in dots)
     floor, shapes, centres = max(10 * int(lowest / 10), 0), [], []
     for i, (colour, label, value, margin, singles) in enumerate(dots):

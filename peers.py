@@ -21,7 +21,7 @@ IGNORE = -100  # the label that carries no loss
 
 
 def twin(model: Bart | Encoder) -> Any:
-    """The `transformers` model with the same weights and the same frozen parts; no dropout."""
+    """Build the `transformers` model with the same weights and frozen parts, without dropout."""
     with tempfile.TemporaryDirectory() as folder:
         save_config(model.config, Path(folder))
         config = transformers.AutoConfig.from_pretrained(folder)
@@ -42,7 +42,7 @@ def twin(model: Bart | Encoder) -> Any:
 
 
 class Peer(nn.Module):
-    """Plain fine-tuning, with rows padded to the batch's longest or to `pad_to` tokens."""
+    """Plain fine-tuning. Sequences are padded to the batch's longest, or to `pad_to` tokens."""
 
     pad_to = (0, 0)  # source, target
 
@@ -52,14 +52,14 @@ class Peer(nn.Module):
         self.bos, self.eos = ours.tokenizer.bos, ours.tokenizer.eos
 
     def pad(self, rows: Ids, least: int = 0, value: int = 1) -> tuple[Tensor, Tensor]:
-        """The ids and their attention mask."""
+        """Return the padded ids and their attention mask."""
         width = max(least, *map(len, rows))
         ids = torch.tensor([row + [value] * (width - len(row)) for row in rows])
         mask = torch.arange(width) < torch.tensor([len(row) for row in rows])[:, None]
         return send(ids, self.bart.device), send(mask.long(), self.bart.device)
 
     def targets(self, pairs: list[Pair]) -> tuple[Tensor, Tensor]:
-        """The decoder's input `</s> <s> fact`, and its labels."""
+        """Return the decoder's input `</s> <s> fact`, and its labels."""
         facts = [self.tokenizer.encode(pair.target) for pair in pairs]
         ids, _ = self.pad([[self.eos, self.bos, *fact] for fact in facts], self.pad_to[1])
         labels = [[IGNORE, *fact, self.eos] for fact in facts]
@@ -110,7 +110,7 @@ class ICapPeer(Peer):
         }
 
     def _prompt(self, contexts: list[Context]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """BART's encoder inputs, its decoder prompts, and the stopper's logits."""
+        """Return BART's encoder inputs, its decoder prompts, and the stopper's logits."""
         rows = [self.prompter_tokenizer.join(context) for context in contexts]
         slots = self.slots.expand(len(rows), -1, -1)
         states = self.prompter(**self._inputs(self.prompter, rows, slots)).last_hidden_state

@@ -25,7 +25,7 @@ from variant import Loan
 from weights import KINDS, load_config, save_config
 
 Blueprint = tuple[Config, Tokenizer]
-_LITTER = r"(?i)\.ds_store|\._|\.directory|thumbs\.db|desktop\.ini"  # left by file managers
+_LITTER = r"(?i)\.ds_store|\._|\.directory|thumbs\.db|desktop\.ini"  # File managers leave these.
 
 
 def _check_lengths(dataset: Dataset, role: str, blueprint: Blueprint, prompts: int) -> None:
@@ -39,7 +39,7 @@ def _check_lengths(dataset: Dataset, role: str, blueprint: Blueprint, prompts: i
             raise UserError(
                 f"{example.origin}: too long: {length} tokens for {what} and {prompts} for "
                 f"prompts, but the {role} has {config.positions} positions. "
-                "Shorten the row or the prompts."
+                "Shorten that line or the prompts."
             )
 
 
@@ -60,14 +60,16 @@ def _changed_data(run: Run, dataset: Dataset) -> list[str]:
 
 
 def _keeping_defaults(run: Run, settings: Settings) -> Settings:
-    """A default may change, by an upgrade or an edit. A run keeps the one that it trained with."""
+    """Let a run keep the defaults that it has trained with, if an upgrade has changed them."""
     changed, then, now = differing(run.settings, settings), run.settings.given, settings.given
-    if now is None:  # not from a command line
+    if now is None:  # These settings did not come from a command line.
         now = {key: key for key in differing(settings, preset(settings.preset, settings.dataset))}
     if then is not None:
         used = {key for name in _started(run) for key in inputs(name, run.settings)}
         chosen = {*then, *now, *(changed.keys() - used)}
-    else:  # Format 1 does not say. It lacked some settings, and no form took its method's flags.
+    else:
+        # Format 1 does not record which settings came from flags. It lacked the `later` settings,
+        # and there `prefix-single` ignored a flag such as --prefix-lr.
         later = {"swap-names", "uniform-prompts", "plain-projection", "clip-apart"}
         chosen = set(flat(replace(settings, recipes={}))) - later | {*now} & later
         for name in settings.recipes:
@@ -83,7 +85,7 @@ def _keeping_defaults(run: Run, settings: Settings) -> Settings:
 
 
 def _reopen(path: Path, machine: Machine) -> Run | None:
-    """The folder's run, unless it holds no work yet."""
+    """Open the folder's run. A run that holds no work yet counts as none."""
     run = Run.open(path, machine) if (path / "run.json").exists() else None
     return run if run and _started(run) else None
 
@@ -93,7 +95,7 @@ def _started(run: Run) -> list[str]:
 
 
 def _continuing(run: Run, settings: Settings, dataset: Dataset) -> Settings:
-    """A setting may change until a training that depends on it has left something behind."""
+    """Return the settings to go on with. Refuse a change that saved work depends on."""
     old = run.settings
     settings = _keeping_defaults(run, replace(settings, recipes=old.recipes | settings.recipes))
     if differences := conflicts(_started(run), old, settings) or _changed_data(run, dataset):
@@ -115,7 +117,7 @@ def refuse_other_files(path: Path) -> None:
 
 @contextmanager
 def locked(path: Path, machine: Machine) -> Iterator[None]:
-    """The operating system frees the lock when the process ends, however it ends."""
+    """Keep other processes out of the folder. The system frees the lock if this one dies."""
     if not machine.is_writer:
         yield
         return
@@ -132,7 +134,7 @@ def locked(path: Path, machine: Machine) -> Iterator[None]:
         yield
     finally:
         lock.release()
-        (path / ".lock").touch()  # some platforms delete it; it marks the folder as ours
+        (path / ".lock").touch()  # This marks the folder as ours, and some systems delete it.
 
 
 @dataclass(frozen=True)
@@ -262,7 +264,7 @@ def _check_models(
 
 def _check_words(dataset: Dataset, role: str, blueprint: Blueprint, name: str) -> None:
     config, tokenizer = blueprint
-    rows = tokenizer.size - (tokenizer.mask == tokenizer.size - 1)  # some BARTs lack just <mask>
+    rows = tokenizer.size - (tokenizer.mask == tokenizer.size - 1)  # Some BARTs lack <mask>.
     if rows > config.vocabulary:
         raise UserError(
             f"the tokenizer of {name} has {tokenizer.size} tokens, but its embedding table has "
@@ -282,9 +284,10 @@ def _check_words(dataset: Dataset, role: str, blueprint: Blueprint, name: str) -
 def _warn_of_futility(
     run: Run, dataset: Dataset, methods: list[str], given: dict[str, str]
 ) -> None:
+    """Warn of flags that change nothing, and of test chains that are too long to recall."""
     trainings = ["enhance", "recall", *(name for name in methods if name != "oracle")]
     if not dataset.read_by_rule:
-        trainings.append("reader-unprompted")  # which depends on the oracle too
+        trainings.append("reader-unprompted")  # This brings in the oracle's settings too.
     used = {key for name in trainings for key in inputs(name, run.settings)}
     if not dataset.relations:
         used.discard("swap-names")

@@ -103,7 +103,7 @@ def _chain(title: str, facts: list[str], gold: Iterable[str], taught: Collection
 
 
 def _sample(example: Example, own: dict[str, metrics.Prediction], taught: Collection[str]) -> Html:
-    """One question under each of these rows, and its gold chain."""
+    """Show one question with each of these rows' chains, beside its gold chain."""
     sides = []
     for row, predicted in own.items():
         answer: object = "not read yet"
@@ -117,7 +117,7 @@ def _sample(example: Example, own: dict[str, metrics.Prediction], taught: Collec
 
 
 def _baseline(row: str, result: dict[str, Any]) -> list[str]:
-    """The other method that recalls best, if there is one."""
+    """Return the other method that recalls best, in a list that is empty if there is none."""
     rows = [Row.parse(name) for name in result["rows"]]
     others = [str(r) for r in rows if r.recalls and KINDS[r.kind].pairs]
     others = [name for name in others if Row.parse(name).family != Row.parse(row).family]
@@ -158,7 +158,7 @@ def _picture(method: Method, question: str, facts: list[str]) -> list[Html]:
 def first_errors(
     gold: list[Example], chains: list[list[str]], known: dict[str, bool]
 ) -> Counter[tuple[int, bool | None]]:
-    """Chains by the step that first leaves the gold chain, and whether the PLM knew that fact."""
+    """Count chains by their first wrong step, and by whether the PLM knew that step's fact."""
     counts: Counter[tuple[int, bool | None]] = Counter()
     for example, chain in zip(gold, chains, strict=True):
         for step, fact in enumerate(example.facts):
@@ -186,6 +186,7 @@ def _failures(run: Run, gold: list[Example], chains: list[list[str]]) -> list[Ht
 
 
 def report(run: Run, row: str | None = None) -> str:
+    """Return the page about one run."""
     row, result, gold, taught = showcase(run, row), results(run), run.gold(), run.taught()
     predicted, shown = predictions(run), [row, *_baseline(row, result)]
     chains = [prediction["recalled"] for prediction in predicted[row]]
@@ -240,10 +241,10 @@ def report(run: Run, row: str | None = None) -> str:
 
 
 def _axis(every: list[Arm]) -> tuple[str | None, list[tuple[str, Arm]]]:
-    """The one flag that varies, with the arms in its order; failing that, the arms by number."""
+    """Find the one flag that varies, and sort the sides by it. If none does, number the sides."""
     flags = {flag for arm in every for flag in arm.changed}
     flags = flags - {"--train-seed"} or flags
-    if len(flags) > 1:  # --NAME-epochs brings this along
+    if len(flags) > 1:  # --NAME-epochs also resets --NAME-min-steps, which is no second flag.
         flags = {flag for flag in flags if not flag.endswith("-min-steps")}
     if len(flags) != 1 or any(arm.code_changed for arm in every):
         return None, [(str(number), arm) for number, arm in enumerate(every, 1)]
@@ -254,6 +255,7 @@ def _axis(every: list[Arm]) -> tuple[str | None, list[tuple[str, Arm]]]:
 
 
 def sweep(runs: list[Run], row: str | None = None) -> str:
+    """Return the page that compares several runs."""
     base, *others = every = arms(runs)
     rows = [name for name in base.scores if all(name in arm.scores for arm in others)]
     if row not in [*rows, None] or not rows:

@@ -22,17 +22,17 @@ COLUMNS = {
     "em": "EM",
     "f1": "F1",
 }
-Results = dict[str, Any]  # the JSON of docs/formats.md
+Results = dict[str, Any]  # docs/formats.md lists the keys.
 
 
 def predictions(run: Run) -> dict[str, list[metrics.Prediction]]:
-    """Of each row on the test split, in the table's order."""
+    """Return each row's predictions for the test split, in the table's order."""
     gold, rows = run.gold(), map(str, run.rows())
     return {row: read_predictions(run.predictions_path(row), gold) for row in rows}
 
 
 def question_scores(run: Run) -> dict[str, dict[str, list[float]]]:
-    """By row and metric, the score of each test question that the metric applies to."""
+    """By row and metric, return the score of each test question that the metric applies to."""
     gold, rows = run.gold(), {}
     for row, predicted in predictions(run).items():
         scores = metrics.score(gold, predicted)
@@ -59,7 +59,7 @@ def results(run: Run) -> Results:
 
 
 def combine(runs: list[Run]) -> Results:
-    """The mean and the standard deviation of what all the runs have."""
+    """Return the mean and the standard deviation of the scores that all the runs have."""
     if len(datasets := {run.settings.dataset for run in runs}) > 1:
         raise UserError(f"these runs are on different datasets: {', '.join(sorted(datasets))}")
     each = [results(run) for run in runs]
@@ -128,7 +128,7 @@ def table(result: Results) -> str:
 
 
 def showcase(run: Run, wanted: str | None = None) -> str:
-    """The row to show. If none is named: one with a stopper, else any but the floor."""
+    """Choose the row to show. By default it is one with a stopper, and `unprompted` comes last."""
     rows = {str(row): row for row in run.rows() if row.recalls}
     if not rows:
         raise UserError(f"{run.path} has recalled no chains yet. Run the recall stage first.")
@@ -140,7 +140,7 @@ def showcase(run: Run, wanted: str | None = None) -> str:
 
 
 def worked_example(run: Run) -> str:
-    """The first test question of more than one hop, whether the run got it right or not."""
+    """Show the first test question of more than one hop, whether it was answered right or not."""
     if not any(row.recalls for row in run.rows()):
         return ""
     row, gold = showcase(run), run.gold()
@@ -153,7 +153,7 @@ def worked_example(run: Run) -> str:
 
 
 def on_dataset(args: argparse.Namespace) -> str:
-    """What `evaluate.py --overlap` and `--predictions` print."""
+    """Return what `evaluate.py --overlap` or `--predictions` prints."""
 
     def load(split: str) -> list[Example]:
         whole = load_split(args.dataset, split, args.data_dir, args.seed)
@@ -181,13 +181,13 @@ class Reply:
 
     question: str
     facts: list[str]
-    answer: str | None  # None before the read stage
+    answer: str | None  # It is None if the read stage has not run.
     steps: list[dict[str, Any]]  # each fact, with what is known about how it came
     unknown: list[str]  # the question's words that the PLM has no token for
     citation: str = ""  # what the reader said before its answer
 
     def as_json(self) -> str:
-        """One line, in the format of predictions."""
+        """Return one line, in the format of predictions."""
         steps = [{k: v for k, v in step.items() if k != "attended"} for step in self.steps]
         answer = {} if self.answer is None else {"answer": self.answer}
         answer |= {"citation": self.citation} if self.citation else {}

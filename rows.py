@@ -1,6 +1,7 @@
-"""The rows of a run's table. A row is a family, such as `icap`, and a kind, such as `stopper`.
+"""The rows of a run's table of results, and how each of them recalls.
 
-A new kind of row is one function and one entry of `KINDS`.
+A row's name is a family and perhaps a kind: `icap-stopper` is the family `icap`, of the kind
+`stopper`. To add a kind, write one function and add it to `KINDS`.
 """
 
 from collections import Counter
@@ -12,19 +13,21 @@ from data import Context, Dataset, Example, Pair, parse_triple, single_pass_pair
 from prompter import METHODS, Chain, FineTuning, Method, Parts, recall, recall_at_once
 from settings import Settings
 
-WITHOUT_RECALL = ("qa", "oracle")  # rows that are only a reader
+WITHOUT_RECALL = ("qa", "oracle")  # These rows have a reader, but recall nothing.
 
 
 @dataclass(frozen=True)
 class Scope:
-    """All that recall is told besides the questions."""
+    """What recall needs to know about the dataset, besides the questions."""
 
-    steps: int  # facts in a chain
-    limit: int  # tokens in a fact or an answer
+    steps: int  # the number of facts in a chain
+    limit: int  # the most tokens in a fact or an answer
     relations: Sequence[str]
-    unprompted: Callable[[], Method]  # the enhanced PLM
+    unprompted: Callable[[], Method]  # This returns the enhanced PLM, with no prompt.
     reasking: bool = False
-    taught: Collection[str] = ()  # only for `rivals`, and to tell where a single pass is not cut
+    # The facts that the PLM memorised. No model sees them here: they serve only to find `rivals`,
+    # and to keep a single pass from being cut at a "; " inside a name.
+    taught: Collection[str] = ()
 
     @staticmethod
     def of(parts: Parts, dataset: Dataset) -> "Scope":
@@ -33,7 +36,10 @@ class Scope:
 
     @cached_property
     def rivals(self) -> set[str]:
-        """The facts that share their cloze with another. Re-asking would swap one for the other."""
+        """The facts that share a cloze with another fact, such as a parent's two children.
+
+        The PLM gives one answer to a cloze, so re-asking could replace one true fact by the other.
+        """
         triples = list(filter(None, (parse_triple(fact, self.relations) for fact in self.taught)))
         objects = Counter((triple.subject, triple.relation) for triple in triples)
         return {triple.text for triple in triples if objects[triple.subject, triple.relation] > 1}
@@ -46,10 +52,11 @@ def reask(
     limit: int,
     keep: Container[str] = (),
 ) -> list[str]:
-    """Mask each fact's object and let the enhanced PLM fill it in. Not part of the paper.
+    """Mask each fact's object, and let the enhanced PLM fill it in again. This is ours.
 
-    A prompted PLM often gets the subject and the relation right and garbles the object. The
-    cloze is the very form in which it memorised the fact. Facts in `keep` are left alone.
+    A prompted PLM often gets the subject and the relation right but garbles the object. It does
+    better on the cloze, which is the form in which it memorised the fact. Facts in `keep` stay as
+    they are.
     """
     triples = [None if fact in keep else parse_triple(fact, relations) for fact in facts]
     clozes: list[Context] = [(triple.clozes[-1],) for triple in triples if triple]
@@ -76,12 +83,14 @@ def _at_once(method: Method, questions: list[str], scope: Scope) -> list[Chain]:
 
 @dataclass(frozen=True)
 class Kind:
+    """One way to recall with a method."""
+
     recall: Callable[[Method, list[str], Scope], list[Chain]]
-    # Whether a method gets this row, given the settings and whether re-asking is wanted.
+    # This tells whether a method gets the row, given the settings and whether --reask is on.
     offered: Callable[[type[Method], Settings, bool], bool]
-    # If given, the row is trained on its own, on these pairs, and `--method` names it.
+    # A kind with `pairs` has a training of its own on those pairs, and `--method` can name it.
     pairs: Callable[[list[Example]], list[Pair]] | None = None
-    # If given, the row's chains are its method's, cut like this. That saves recalling them again.
+    # A kind with `cut` shortens its method's chains, which saves recalling them again.
     cut: Callable[[Chain], Chain] | None = None
 
 
@@ -119,21 +128,21 @@ class Row:
 
     @property
     def method(self) -> type[Method]:
-        """Whatever is not a method (a reader, PLM-QA) is a fine-tuned BART."""
+        """The class of the row's model. For `qa` and `oracle`, that is a fine-tuned BART."""
         return Method if self.family == "unprompted" else METHODS.get(self.family, FineTuning)
 
     @property
     def training(self) -> str:
-        """The name of the training whose weights recall this row."""
+        """The name of the training that recalls for this row: `icap` for `icap-stopper`."""
         return str(self) if KINDS[self.kind].pairs else self.family
 
     @property
     def reader(self) -> str:
-        """The name of the training whose weights answer."""
+        """The name of the training that answers for this row: `reader-icap` for `icap`."""
         return f"reader-{self}" if self.recalls else self.family
 
     def variants(self, settings: Settings, reasking: bool = False) -> list["Row"]:
-        """The other rows that come from an iterative method's weights."""
+        """List the other rows that use this row's weights, such as `icap-stopper` for `icap`."""
         if self.kind or self.family not in METHODS:
             return []
         return [
@@ -144,10 +153,11 @@ class Row:
 
 
 def recipe_of(training: str) -> str:
-    """All the readers of recalled chains share one recipe."""
+    """Name a training's recipe. All the readers of recalled chains share one, `reader`."""
     return "reader" if training.startswith("reader-") else training
 
 
 def recalled_rows(settings: Settings, methods: list[str], reasking: bool) -> list[str]:
+    """List the rows that these methods give, followed by `unprompted`."""
     each = ([row, *row.variants(settings, reasking)] for row in map(Row.parse, methods))
     return [*(str(row) for rows in each for row in rows), "unprompted"]

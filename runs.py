@@ -27,7 +27,7 @@ from settings import ROUNDS, SCRATCH, Recipe, Settings
 from tokenizer import Tokenizer
 from weights import KINDS, copy_tensors, load_config, read_tensors, write_tensors
 
-FORMAT = 2  # format 1 is the same without the fields that have a default below "trained"
+FORMAT = 2  # Format 1 lacks the fields of `Run` that come after `trained`.
 
 
 def method_class(name: str) -> type[Method]:
@@ -39,25 +39,29 @@ def method_of(row: str) -> str:
 
 
 def own_tensors(method: Method) -> dict[str, Tensor]:
-    """All of a method but a frozen PLM, which the folder holds once."""
+    """Return the tensors to save for a method. A frozen PLM is left out, as `plm/` holds it."""
     tuned = any(parameter.requires_grad for parameter in method.plm.parameters())
     return {k: v for k, v in method.state_dict().items() if tuned or not k.startswith("plm.")}
 
 
 @dataclass
 class Run:
+    """A run folder. Every field but `path` and `machine` is stored in its run.json."""
+
     path: Path
     machine: Machine
-    settings: Settings  # with the recipes of the trainings that have started
-    checksums: dict[str, str]  # of each split
+    settings: Settings  # It holds only the recipes that this run uses.
+    checksums: dict[str, str]  # for each split of the data
     relations: list[str]
-    steps: int  # facts in a recalled chain
-    limit: int  # tokens in a recalled fact or an answer
-    trained: dict[str, int] = field(default_factory=dict)  # finished: its trainable parameters
-    sources: dict[str, dict[str, str]] = field(default_factory=dict)  # that each training ran with
-    borrowed: list[str] = field(default_factory=list)  # from another run, whatever the source
+    steps: int  # the number of facts in a recalled chain
+    limit: int  # the most tokens in a recalled fact or an answer
+    # For each finished training, `trained` counts the parameters that it trained. For each started
+    # one, `sources` has the fingerprints of the source files that it ran with.
+    trained: dict[str, int] = field(default_factory=dict)
+    sources: dict[str, dict[str, str]] = field(default_factory=dict)
+    borrowed: list[str] = field(default_factory=list)  # the PLM and oracle, if --from lent them
     data_flags: dict[str, str] = field(default_factory=dict)  # where the data is, for --from
-    dtypes: dict[str, str] = field(default_factory=dict)  # by kind of device: the last one used
+    dtypes: dict[str, str] = field(default_factory=dict)  # the last one used on each kind of device
 
     @staticmethod
     def open(path: str | Path, machine: Machine = CPU) -> "Run":
@@ -82,7 +86,7 @@ class Run:
             raise UserError(f"{path / 'run.json'} is damaged ({error!r}). Restore it.") from None
 
     def write(self, action: Callable[[], object]) -> None:
-        """One process writes while the others wait, so all of them see the same files."""
+        """Let one process write while the others wait, so that all of them see the same files."""
         self.machine.barrier()
         if self.machine.is_writer:
             action()
@@ -119,7 +123,7 @@ class Run:
         self.write(lambda: write_records(self.predictions_path(row, split), records))
 
     def rows(self) -> list[Row]:
-        """Those with predictions for the test split, in the table's order."""
+        """List the rows that have test predictions, in the table's order."""
         order = ["unprompted", *METHODS, *WITHOUT_RECALL]
         place = {family: i for i, family in enumerate(order)}
         rows = map(Row.parse, stems(self.path / "predictions", ".test.jsonl"))
@@ -130,7 +134,7 @@ class Run:
         return path.exists() and any("answer" in r for _, r in islice(read_records(path), 1))
 
     def chains(self, row: str, split: str, examples: list[Example]) -> list[list[str]]:
-        """What a row's reader reads: the oracle gold chains, PLM-QA nothing, others their own."""
+        """Return what a row's reader reads: gold chains for `oracle`, and empty ones for `qa`."""
         if row in WITHOUT_RECALL:
             return [list(example.facts) if row == "oracle" else [] for example in examples]
         if not (path := self.predictions_path(row, split)).exists():
@@ -147,11 +151,11 @@ class Run:
             )
 
     def unfinished(self) -> list[str]:
-        """The trainings that have a checkpoint."""
+        """List the trainings that have a checkpoint."""
         return stems(self.path / "checkpoints", ".pt")
 
     def has_moved_past(self, name: str) -> bool:
-        """A later round's checkpoint holds all that the earlier rounds did."""
+        """Tell whether a later round of enhancement has a checkpoint, which includes this round."""
         return name in ROUNDS and bool({*ROUNDS[ROUNDS.index(name) + 1 :]} & {*self.unfinished()})
 
     def begin(self, name: str, step: int) -> None:
@@ -171,7 +175,7 @@ class Run:
             )
 
     def finish(self, name: str, method: Method, save: Callable[[], None] | None = None) -> None:
-        """In an order that can be cut anywhere: the weights, the record, the checkpoint."""
+        """Save the weights and run.json, then drop the checkpoint. A crash between is harmless."""
         self.trained[name] = sum(p.numel() for p in method.parameters() if p.requires_grad)
         self.write(save or (lambda: write_tensors(self.weights_path(name), own_tensors(method))))
         self.write(self.save_record)
@@ -182,7 +186,7 @@ class Run:
             self.checkpoint_path(name).unlink(missing_ok=True)
 
     def bart(self, name: str | Path | None = None, shape: str = "plm") -> Bart:
-        """The enhanced PLM, or the BART of that name, or a new one with that role's shape."""
+        """Load the enhanced PLM, or the BART `name`. "scratch" builds a new one of that `shape`."""
         if name is None:
             self.require("enhance")
             name = self.path / "plm"
@@ -207,11 +211,11 @@ class Run:
         )
 
     def start_of(self, name: str) -> Parts:
-        """What a training starts from."""
+        """Return the parts that the training `name` starts from."""
         seed_everything(self.settings.training_seed, name)
         if name == "enhance":
             plm = self.bart(self.settings.plm)
-        elif name == "oracle":  # the original weights, which have memorised no fact
+        elif name == "oracle":  # It starts from the original weights, which know no fact.
             plm = self.bart(self.settings.reader, shape="reader")
         elif recipe_of(name) == "reader":
             plm = self.load("oracle").plm
@@ -224,11 +228,11 @@ class Run:
         return Scope(self.steps, self.limit, self.relations, unprompted, reasking, self.known())
 
     def rule(self, row: str) -> Callable[[str, Sequence[str]], str] | None:
-        """What answers this row in place of a reader. PLM-QA has no chain for a rule to read."""
+        """Return the rule that replaces this row's reader, if any. `qa` has no chain for a rule."""
         return None if row == "qa" else scoring_of(self.gold(1)[0]).rule
 
     def load(self, name: str) -> Method:
-        """A finished training, ready for use. Needs nothing from outside the folder."""
+        """Load a finished training, ready for use. It needs nothing from outside the folder."""
         reads = recipe_of(name) in ("oracle", "reader")
         plm = self.bart(SCRATCH, shape="reader") if reads else self.bart()
         method = method_class(name)(self.parts(name, plm, pretrained=False))
@@ -267,7 +271,7 @@ class Run:
         return examples
 
     def known(self) -> dict[str, bool]:
-        """Whether the enhanced PLM completes each fact exactly."""
+        """For each fact, tell whether the enhanced PLM completes it exactly."""
         path = self.path / "knowledge.json"
         known = read_json(path) if path.exists() else {}
         if not isinstance(known, dict) or not all(isinstance(v, bool) for v in known.values()):
@@ -275,7 +279,7 @@ class Run:
         return known
 
     def taught(self) -> Collection[str]:
-        """The facts that this run enhanced its PLM on."""
+        """Return the facts that this run enhanced its PLM on."""
         return self.known() if self.settings.rounds else ()
 
     def log(self, entry: dict[str, Any]) -> None:
@@ -306,5 +310,5 @@ class Run:
         write_records(self.path / "log.jsonl", entries)
 
     def rewind_log(self, name: str, step: int) -> None:
-        """Forget the steps after the checkpoint: they are about to be taken again."""
+        """Forget the steps after the checkpoint, because they are about to be taken again."""
         self.save_history(e for e in self.history() if e["training"] != name or e["step"] <= step)

@@ -3,28 +3,29 @@
 import math
 from dataclasses import dataclass, field, replace
 
-SCRATCH = "scratch"  # in place of a model's name: random weights, and a tokenizer of words
-ROUNDS = ("enhance", "respell", "scatter")  # of enhancement, in order; each has its own switch
+SCRATCH = "scratch"  # A model of this name has random weights and one token for each word.
+ROUNDS = ("enhance", "respell", "scatter")  # Enhancement runs the rounds that are on, in order.
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one thing is trained. Always AdamW, clipping at 1, 6% warm-up and linear decay."""
+    """How one model is trained. The optimiser and the schedule are the same for all models."""
 
     lr: float
     epochs: int
-    batch: int  # in total, over accumulation and processes
-    lengths: tuple[int, int] = (0, 0)  # encoder and decoder prompts
-    min_steps: int = 0  # a model from scratch needs this many updates, however small the data
+    batch: int  # the pairs in one update, counted over all micro-batches and processes
+    lengths: tuple[int, int] = (0, 0)  # the number of encoder prompts and of decoder prompts
+    min_steps: int = 0  # A model from scratch needs this many updates, however small the data.
 
     def steps(self, pairs: int, most: int = 0) -> int:
+        """Count the updates for this many training pairs. `most` caps the count, unless it is 0."""
         steps = max(math.ceil(pairs / self.batch) * self.epochs, self.min_steps)
         return min(steps, most or steps)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`flags.py` explains each field."""
+    """All that decides a run's results. `train.py --help-all` explains each field's flag."""
 
     dataset: str = "world"
     preset: str = "tiny"
@@ -45,11 +46,11 @@ class Settings:
     scatter: bool = False
     control: str | None = None
     steps: int = 0
-    projection_std: float = 0.002  # small, so that the first prompts hardly disturb the PLM
+    projection_std: float = 0.002  # It is small, so the first prompts hardly disturb the PLM.
     stopper_weight: float = 0.1
     freeze_prompter: bool = False
     random_prompter: bool = False
-    # For each round, each method, "qa", "oracle", and "reader" (on recalled facts).
+    # There is a recipe for each round of enhancement, each method, "qa", "oracle" and "reader".
     recipes: dict[str, Recipe] = field(default_factory=dict)
     train_seed: int | None = None
     swap_names: bool = False
@@ -59,28 +60,32 @@ class Settings:
     uniform_prompts: bool = False
     plain_projection: bool = False
     clip_apart: bool = False
-    # For each setting that came from a flag, that flag. None where it is not known.
+    # This maps each setting that came from a flag to that flag. It is None if that is not known.
     given: dict[str, str] | None = field(default=None, compare=False)
 
     @property
     def training_seed(self) -> int:
-        """Of initial weights, batch order and noise. `seed` alone draws the data."""
+        """The seed of the initial weights, the batch order and the noise, but not of the data."""
         return self.seed if self.train_seed is None else self.train_seed
 
     def recipe(self, name: str) -> Recipe:
-        """Failing its own: its method's, if it is a form of one; else enhancement's or iCAP's."""
+        """Return the recipe for `name`, or else the nearest one.
+
+        `prefix-single` falls back on `prefix`, a round of enhancement on `enhance`, and a new
+        method on `icap`.
+        """
         keys = (name, name.rpartition("-")[0], "enhance" if name in ROUNDS else "icap")
         return next(self.recipes[key] for key in keys if key in self.recipes)
 
     @property
     def rounds(self) -> list[str]:
-        """Of enhancement. There are none where a control would erase them."""
+        """The rounds of enhancement to train. The random-model control would erase them all."""
         wanted = self.enhance and self.control != "random-model"
         return [name for name in ROUNDS if wanted and getattr(self, name)]
 
 
 TINY = Settings(
-    projection_std=0.06,  # a prompter from scratch learns to copy names sooner with loud prompts
+    projection_std=0.06,  # A prompter from scratch learns to copy sooner with larger prompts.
     recipes={
         "enhance": Recipe(3e-3, 80, 64, (0, 2), min_steps=1000),
         "respell": Recipe(1e-3, 10, 64),
@@ -95,7 +100,7 @@ TINY = Settings(
     },
 )
 # The world's names share 48 words. Real names do not, so copying them takes longer to learn.
-_MIN_STEPS = {"enhance": 1000, "respell": 0, "oracle": 1200, "reader": 300}  # a method: 800
+_MIN_STEPS = {"enhance": 1000, "respell": 0, "oracle": 1200, "reader": 300}  # Others get 800.
 _TINY_ON_REAL_NAMES = replace(
     TINY,
     swap_names=True,
@@ -126,7 +131,7 @@ SMALL = Settings(
         "reader": Recipe(4e-5, 1, 8),
     },
 )
-SMALL_SLICE = (200, 40, 100)  # of the paper's datasets; a user's own folder is used whole
+SMALL_SLICE = (200, 40, 100)  # This slices the paper's datasets. A user's own is used whole.
 
 PAPER = Settings(
     preset="paper",
@@ -140,8 +145,9 @@ PAPER = Settings(
     plain_projection=True,
     clip_apart=True,
 )
-# From the authors' job scripts. They give none for Prefix-Tuning, so it takes Prompt-Tuning's.
-# The values for "reader", and the batch for "qa" except on LoT, are ours too. A rule reads LoT.
+# These values come from the authors' job scripts. They have none for Prefix-Tuning, so it takes
+# Prompt-Tuning's values. We chose those for "reader", and the batch size for "qa" except on LoT.
+# LoT has no "oracle", because a rule reads its chains.
 PAPER_RECIPES = {
     "2wiki": {
         "enhance": Recipe(5e-5, 30, 64),
@@ -168,10 +174,11 @@ PAPER_RECIPES = {
     },
 }
 MICRO_BATCH = {"tiny": 256, "small": 64, "paper": 32}
-TINY_EPOCHS_CHANGED = {(60, 80), (9, 4)}  # unused here; programs may import it
+TINY_EPOCHS_CHANGED = {(60, 80), (9, 4)}  # Nothing here uses this, but it has been released.
 
 
 def preset(name: str, dataset: str) -> Settings:
+    """Return the settings of the preset `name` for this dataset."""
     if name == "tiny":
         return TINY if dataset == "world" else _TINY_ON_REAL_NAMES
     if name == "small":

@@ -21,18 +21,19 @@ from weights import find
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 _BERT_SPECIALS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
 _SCRIPTS = """Han Hiragana Katakana Bopomofo Yi Thai Lao Khmer Myanmar Tai_Tham Tai_Le New_Tai_Lue
-Javanese Balinese"""  # written without spaces
+Javanese Balinese"""  # These scripts are written without spaces.
 _UNSPACED = "".join(rf"\p{{{script}}}" for script in _SCRIPTS.split())
-# A word, a sign or one character of those scripts, with the space before it; or one more space.
+# A token is a word, a sign or one character of those scripts, with the space before it. Any further
+# space is a token of its own.
 WORD = rf" ?(?:(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}_])+|\S)|\s"
-_SHOWN_WORD = rf"[^\s{_UNSPACED}]+|\X(?<!\s)"  # with its punctuation
-_LONGEST_SPAN = 25  # words and signs
+_SHOWN_WORD = rf"[^\s{_UNSPACED}]+|\X(?<!\s)"  # For display, a word keeps its punctuation.
+_LONGEST_SPAN = 25  # The pointer's subject has at most this many words and signs.
 
 
 class _Located(NamedTuple):
     text: str  # with the space before it
-    part: int  # of the context
-    first: int  # token
+    part: int  # the index of its part of the context
+    first: int  # the index of its first token
     last: int
 
 
@@ -41,7 +42,7 @@ class Tokenizer:
         self._description = description or backend.to_str()
         self._options = {"add_special_tokens": False}
         # With encode_special_tokens, "</s>" in a text is four characters and not a token.
-        if hasattr(backend, "compile"):  # tokenizers 1.0 and later
+        if hasattr(backend, "compile"):  # This is tokenizers 1.0 or later.
             backend.truncation = backend.padding = None
             backend = backend.compile()
             self._options["encode_special_tokens"] = True
@@ -76,7 +77,7 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_str(description)
         except UserError:
             raise
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"{path} is damaged ({error}). Restore it.") from None
         tokenizer = Tokenizer(backend, description)
         if (spellings := path.with_name("spellings.json")).exists():
@@ -85,7 +86,7 @@ class Tokenizer:
 
     @staticmethod
     def from_words(texts: Iterable[str]) -> "Tokenizer":
-        """One token a word, the same at the start of a text as inside it."""
+        """Build a tokenizer with one token for each word of these texts."""
         split = regex.compile(WORD).findall
         words = {word for text in texts if text.strip() for word in split(" " + text.lstrip())}
         vocabulary = {word: i for i, word in enumerate(SPECIALS + sorted(words))}
@@ -108,14 +109,14 @@ class Tokenizer:
 
     @property
     def has_whole_words(self) -> bool:
-        """So it cannot spell a new one."""
+        """Whether each token is a whole word, so that a new word cannot be spelt."""
         return json.loads(self._description)["model"].get("type") == "WordLevel"
 
     def _encode(self, text: str) -> list[int]:
         return self.backend.encode(text, **self._options).ids
 
     def encode(self, text: str) -> list[int]:
-        """Each question and fact is tokenised once. Do not change the list."""
+        """Return the text's token ids. The list is cached, so do not change it."""
         if text not in self._seen:
             self._seen[text] = self._encode(text)
         return self._seen[text]
@@ -125,7 +126,7 @@ class Tokenizer:
         if not self._spellings:
             return text
         pieces, words = text.split(), []
-        while pieces:  # respell the longest known stretch, again and again
+        while pieces:  # Each pass restores the spelling of the longest known run of words.
             stretches = (" ".join(pieces[:n]) for n in range(len(pieces), 0, -1))
             said = next((stretch for stretch in stretches if stretch in self._spellings), pieces[0])
             words.append(self._spellings.get(said, said))
@@ -133,7 +134,7 @@ class Tokenizer:
         return " ".join(words)
 
     def word(self, token: int) -> str:
-        """To show: special tokens too."""
+        """Return one token as text, for display. Special tokens are shown too."""
         return self.backend.decode([token], skip_special_tokens=False).strip() or "(space)"
 
     def learn_spellings(self, texts: Iterable[str]) -> None:
@@ -149,19 +150,19 @@ class Tokenizer:
         self._spellings = {lossy: text for lossy, text in said.items() if lossy not in known}
 
     def join(self, context: Context) -> list[int]:
-        """`<s> part </s></s> part </s>`"""
+        """Encode a context as `<s> part </s></s> part </s>`."""
         ids = [self.bos]
         for i, part in enumerate(context):
             if i:
                 ids += self.separator
-            if isinstance(part, Cloze):  # <mask> takes the space before it, as in pretraining
+            if isinstance(part, Cloze):  # <mask> takes the space before it, as in pretraining.
                 ids += [*self.encode(part.before.rstrip()), self.mask, *self.encode(part.after)]
             else:
                 ids += self.encode(part)
         return [*ids, self.eos]
 
     def words(self, text: str, pattern: str = _SHOWN_WORD) -> list[tuple[str, range]]:
-        """Each word, and which of the text's tokens are its own."""
+        """Return each word of the text, with the range of its tokens."""
         words, start, total = [], 0, len(self.encode(text))
         for word in regex.finditer(pattern, text):
             stop = min(max(start, len(self._encode(text[: word.end()]))), total)
@@ -170,21 +171,22 @@ class Tokenizer:
         return words
 
     def _locate(self, context: Context) -> list[_Located]:
-        """Each word or sign of the context, and where its tokens stand in `join(context)`."""
+        """Find the tokens of each word or sign of the context in `join(context)`."""
         located, start = [], 1
         for part, text in enumerate(map(str, context)):
             for word, (_, own) in zip(
                 regex.findall(WORD, text), self.words(text, WORD), strict=True
             ):
-                last = start + own.stop - 1  # a sign may lie inside the token before it
+                last = start + own.stop - 1  # A sign may lie inside the token before it.
                 located.append(_Located(word, part, min(start + own.start, last), last))
             start += len(self.encode(text)) + len(self.separator)
         return located
 
     def mention(self, name: str, context: Context) -> tuple[int, int]:
-        """The first and last token of a name's last mention in `join(context)`, in any letter case.
+        """Return the first and last token of a name's last mention in `join(context)`.
 
-        Failing that, of the longest stretch that the two share; failing that, of <s>.
+        Letter case does not count. If the whole name is not there, its longest part that is there
+        stands in for it. If no word of it is there, the span is <s>.
         """
         words = self._locate(context)[::-1]
         ours = [word.text.strip().lower() for word in words]
@@ -193,7 +195,7 @@ class Tokenizer:
         return (words[i + size - 1].first, words[i].last) if size else (0, 0)
 
     def best_span(self, context: Context, first: list[float], last: list[float]) -> str:
-        """The whole words, within one part, whose first and last token score best together."""
+        """Return the words, within one part, whose first and last token score best together."""
         words = self._locate(context)
         spans = (
             words[i : j + 1]
@@ -211,6 +213,7 @@ class Tokenizer:
 
 
 def _describe(model: dict[str, Any], **steps: object) -> str:
+    """Return the text of a tokenizer.json for this model and these processing steps."""
     options = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     specials = _BERT_SPECIALS if model["type"] == "WordPiece" else SPECIALS
     added = [
@@ -223,13 +226,13 @@ def _describe(model: dict[str, Any], **steps: object) -> str:
 
 
 def _options(name: str | Path) -> dict[str, Any]:
-    """Those of tokenizer_config.json, if the model has one."""
+    """Read the model's tokenizer_config.json, if it has one."""
     path = find(name, "tokenizer_config.json", "vocab.json", "vocab.txt")
     return read_json(path) if path.name == "tokenizer_config.json" else {}
 
 
 def _byte_pairs(name: str | Path, vocabulary: dict[str, int]) -> str:
-    """BART's and RoBERTa's tokenizer, from vocab.json and merges.txt."""
+    """Describe BART's and RoBERTa's tokenizer, from vocab.json and merges.txt."""
     lines = read_text(find(name, "merges.txt")).split("\n")
     merges = [line for line in lines if line.strip() and not line.startswith("#version")]
     space = _options(name).get("add_prefix_space", False)
@@ -239,7 +242,7 @@ def _byte_pairs(name: str | Path, vocabulary: dict[str, int]) -> str:
 
 
 def _word_pieces(name: str | Path, text: str) -> str:
-    """BERT's tokenizer, from vocab.txt."""
+    """Describe BERT's tokenizer, from vocab.txt."""
     vocabulary = {line.rstrip(): i for i, line in enumerate(text.rstrip("\n").split("\n"))}
     pieces = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
     lowercase = _options(name).get("do_lower_case", True)

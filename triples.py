@@ -19,8 +19,8 @@ _HEADINGS = {
     "relation": "relation predicate property relationship r p rel",
     "object": "object tail target to o obj value entity2",
 }
-_ENOUGH_TO_HOLD_OUT = 300  # facts
-_MOST_ANSWERS = 20  # a question with more is not asked
+_ENOUGH_TO_HOLD_OUT = 300  # A table with fewer facts needs them all for training.
+_MOST_ANSWERS = 20  # A question with more answers is not asked.
 _MOST_TRAINING = 10_000  # questions
 
 _Line = tuple[int, list[str]]  # its number and its cells
@@ -31,7 +31,7 @@ def _lines(text: str, separator: str) -> list[_Line]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
         return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
-    except csv.Error:  # a quote that never closes, perhaps because this is not the separator
+    except csv.Error:  # A quote never closes, perhaps because this is the wrong separator.
         return []
 
 
@@ -40,14 +40,14 @@ def _filled(cells: list[str]) -> list[int]:
 
 
 def _header(cells: list[str]) -> list[int]:
-    """Where the subject, the relation and the object stand, if these cells say so."""
+    """Find the columns of the subject, the relation and the object, if these cells name them."""
     names = ["".join(filter(str.isalnum, cell)).lower() for cell in cells]
     places = [[names.index(n) for n in known.split() if n in names] for known in _HEADINGS.values()]
     return [own[0] for own in places] if all(places) else []
 
 
 def _table(path: Path) -> list[_Line]:
-    """By the separator that gives a header or, failing that, the most rows of three cells."""
+    """Split at the separator that gives a header, or else the most lines of three cells."""
 
     def fit(lines: list[_Line]) -> tuple[bool, int]:
         headed = any(_header(cells) for _, cells in lines[:20])
@@ -84,7 +84,7 @@ def _unheaded_columns(path: Path, lines: list[_Line]) -> list[int]:
 
 
 def read_triples(path: Path) -> list[Triple]:
-    """Each fact once, in the file's order."""
+    """Read a table's facts, each of them once, in the file's order."""
     lines = _table(path)
     if headers := [i for i, (_, cells) in enumerate(lines[:20]) if _header(cells)]:
         top, columns = headers[0], _header(lines[headers[0]][1])
@@ -107,7 +107,7 @@ def read_triples(path: Path) -> list[Triple]:
 
 
 def _in_one_case(path: Path, facts: list[Triple]) -> list[Triple]:
-    """A relation takes its commonest letter case. Two names may really differ in nothing else."""
+    """Give each relation its commonest letter case. Names keep theirs, which may tell two apart."""
     names: dict[str, str] = {}
     for name in (name for fact in facts for name in (fact.subject, fact.object)):
         if (first := names.setdefault(name.lower(), name)) != name:
@@ -119,7 +119,7 @@ def _in_one_case(path: Path, facts: list[Triple]) -> list[Triple]:
 
 
 def _answers(chain: Walk, objects: _Objects) -> list[str]:
-    """Every end of a walk along the same relations, this one's first. None if too many."""
+    """List the ends of all walks along the same relations, or nothing if there are too many."""
     reached = [chain[0].subject]
     for fact in chain:
         onward = (objects.get((name, fact.relation), [])[: _MOST_ANSWERS + 1] for name in reached)
@@ -130,7 +130,7 @@ def _answers(chain: Walk, objects: _Objects) -> list[str]:
 
 
 def _held_out(chains: list[Walk], objects: _Objects, size: float) -> set[tuple[str, str]]:
-    """Whole chains' facts: in a sparse table, facts drawn one by one would seldom connect."""
+    """Hold out the facts of whole chains, as facts drawn one by one would seldom connect."""
     chosen: set[tuple[str, str]] = set()
     for chain in sorted(chains, key=lambda chain: len(chain) == 1):
         for key in {(fact.subject, fact.relation) for fact in chain} - chosen:
@@ -150,7 +150,7 @@ def _one_per_question(chains: list[Walk]) -> list[Walk]:
 
 
 def dataset_rows(facts: list[Triple], hops: int, seed: int) -> dict[str, list[dict[str, Any]]]:
-    """The rows of train.jsonl, valid.jsonl and test.jsonl. It says how they were divided."""
+    """Make the records of train.jsonl, valid.jsonl and test.jsonl, and say how they were split."""
     rng, objects = random.Random(seed), _Objects()
     for fact in facts:
         objects.setdefault((fact.subject, fact.relation), []).append(fact.object)

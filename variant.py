@@ -13,6 +13,7 @@ from settings import Settings
 
 
 def check_base(base: Run, settings: Settings) -> None:
+    """Refuse flags that would change the base's data or its PLM."""
     base.require("enhance")
     if found := conflicts(["enhance"], base.settings, _as_seeded_in(base, settings)):
         raise UserError(
@@ -22,7 +23,7 @@ def check_base(base: Run, settings: Settings) -> None:
 
 
 def _as_seeded_in(base: Run, settings: Settings) -> Settings:
-    """The PLM and the oracle are borrowed whatever the variant's --train-seed."""
+    """Ignore the variant's --train-seed, because the PLM and the oracle are lent to any seed."""
     return replace(settings, train_seed=base.settings.train_seed)
 
 

@@ -1,4 +1,4 @@
-"""Models in the Hugging Face layout, by hub name or folder. Loading is strict and runs no code."""
+"""Load and save models in the Hugging Face layout. Loading is strict, and runs no code."""
 
 import pickle
 import re
@@ -17,9 +17,9 @@ from files import atomic, read_json, write_json
 from model import Bart, Config, Encoder
 
 Model = TypeVar("Model", Bart, Encoder)
-KINDS = {"plm": ("bart",), "prompter": ("roberta", "bert")}  # what each role takes
+KINDS = {"plm": ("bart",), "prompter": ("roberta", "bert")}  # the architectures for each role
 
-# Ours -> theirs. Each pair rewrites one piece of a parameter's name, in this order.
+# Each pair rewrites one piece of our name for a parameter into Hugging Face's, in this order.
 BART_NAMES = [
     ("tokens.", "shared."),
     ("logit_bias", "final_logits_bias"),
@@ -52,7 +52,7 @@ ENCODER_NAMES = [
 ]
 # BART's one embedding table is stored under any of these names, or under several.
 TIED = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
-# Heads, and bookkeeping. Any other key that the model has no use for is an error.
+# These keys belong to task heads and bookkeeping. Any other unknown key is an error.
 IGNORED = (
     "classification_head.",
     "classifier.",
@@ -65,7 +65,7 @@ IGNORED = (
     "decoder.version",
 )
 
-# Our Config's fields -> their config.json's keys.
+# These tables map the fields of our `Config` to the keys of Hugging Face's config.json.
 BART_FIELDS = {
     "width": "d_model",
     "heads": "encoder_attention_heads",
@@ -88,7 +88,7 @@ ENCODER_FIELDS = {
 
 
 def find(name: str | Path, *filenames: str) -> Path:
-    """The first of these files that the folder or the hub repository has."""
+    """Return the first of these files that the folder or the hub repository has."""
     cause = "the folder has no such file"
     for filename in filenames:
         if isinstance(name, Path) or Path(name).is_dir():
@@ -99,7 +99,7 @@ def find(name: str | Path, *filenames: str) -> Path:
             return Path(hf_hub_download(name, filename))
         except (EntryNotFoundError, HfHubHTTPError, HFValidationError):
             cause = "it is not a folder, and the hub does not have it or cannot be reached"
-        except Exception as error:  # each release of the hub has another HTTP library's errors
+        except Exception as error:  # The type depends on the hub's HTTP library, which varies.
             raise UserError(
                 f"could not download {filename} of {name}: {error}. "
                 "Check the connection and the free space, and run the command again."
@@ -111,7 +111,7 @@ def find(name: str | Path, *filenames: str) -> Path:
 
 
 def _fixed(config: Config) -> dict[str, Any]:
-    """The options that `model.py` implements in only one way."""
+    """Return the options that `model.py` implements in only one way."""
     if config.kind != "bart":
         return {"hidden_act": "gelu", "position_embedding_type": "absolute"}
     return {
@@ -125,9 +125,9 @@ def _fixed(config: Config) -> dict[str, Any]:
 
 
 def load_config(name: str | Path, kinds: tuple[str, ...]) -> Config:
-    """Only the architecture is read. Generation fields would change greedy decoding."""
+    """Read a model's architecture. Its generation options are ignored, as decoding is greedy."""
     theirs = read_json(find(name, "config.json"))
-    kind = theirs.get("model_type", "bert")  # the oldest BERT files name no type
+    kind = theirs.get("model_type", "bert")  # The oldest BERT files name no type.
     if kind not in kinds:
         raise UserError(f"{name} is a {kind} model, but a {' or '.join(kinds)} is needed here")
     theirs.setdefault("layer_norm_eps", 1e-12)
@@ -136,7 +136,7 @@ def load_config(name: str | Path, kinds: tuple[str, ...]) -> Config:
         config = Config(
             kind=kind,
             vocabulary=theirs["vocab_size"],
-            # Only RoBERTa counts its two unused rows.
+            # Only RoBERTa counts its two unused positions.
             positions=theirs["max_position_embeddings"] - (2 if kind == "roberta" else 0),
             **{field: theirs[key] for field, key in fields.items()},
         )
@@ -180,7 +180,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 @torch.no_grad()
 def copy_tensors(found: dict[str, Tensor], into: dict[str, Tensor], origin: object) -> None:
-    """Copy, upcasting if need be. The names and the shapes must match exactly."""
+    """Copy tensors into a model's, converting their type. Names and shapes must match exactly."""
     problems = [f"{key} is missing" for key in into if key not in found]
     for key, tensor in found.items():
         if key not in into:
@@ -195,6 +195,7 @@ def copy_tensors(found: dict[str, Tensor], into: dict[str, Tensor], origin: obje
 
 
 def under_their_names(model: nn.Module) -> dict[str, Tensor]:
+    """Return the model's tensors under the names that Hugging Face gives them."""
     renamed = {}
     for key, tensor in model.state_dict().items():
         for ours, theirs in BART_NAMES if isinstance(model, Bart) else ENCODER_NAMES:
@@ -204,7 +205,7 @@ def under_their_names(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _read_weights(path: Path, name: str | Path) -> dict[str, Tensor]:
-    """Of one file, or of all the shards that an index lists."""
+    """Read the tensors of one file, or of all the shards that an index lists."""
     if path.suffix != ".json":
         tensors = read_tensors(path)
         if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
@@ -231,7 +232,7 @@ def load_model(model_class: type[Model], config: Config, name: str | Path) -> Mo
             found[key] = tensor
     if config.kind == "bart":
         found.setdefault("final_logits_bias", torch.zeros(1, config.vocabulary))
-    with torch.device("meta"):  # skip the random initialisation
+    with torch.device("meta"):  # This skips the random initialisation.
         model = model_class(config)
     copy_tensors(found, under_their_names(model.to_empty(device="cpu")), path)
     return model.eval()

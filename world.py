@@ -17,7 +17,7 @@ Rumblewood Snugharrow Tumbledown Underbough Vapourvale Wobbleton Yawnford"""
 PEOPLE, FILMS, CITIES = 300, 200, 30
 HELD_OUT = 0.3
 SIZES = {"train": 3000, "valid": 200, "test": 400}
-Walk = tuple[Triple, ...]  # each fact's object is the next one's subject
+Walk = tuple[Triple, ...]  # Each fact's object is the next fact's subject.
 
 
 def _facts(rng: random.Random) -> list[Triple]:
@@ -37,12 +37,12 @@ def _facts(rng: random.Random) -> list[Triple]:
 
 
 def describe(chain: Walk) -> str:
-    """Where a walk ends, in words: "the father of the director of Red 2"."""
+    """Say where a walk ends, as in "the father of the director of Red 2"."""
     return "".join(f"the {fact.relation} of " for fact in reversed(chain)) + chain[0].subject
 
 
 def walks(facts: list[Triple], hops: int, rng: random.Random, most: int) -> list[Walk]:
-    """The chains of 1 to `hops` different facts, shuffled. Of each length, at most `most`."""
+    """Return shuffled chains of 1 to `hops` different facts, at most `most` of each length."""
     leaving: dict[str, list[Triple]] = {}
     for fact in facts:
         leaving.setdefault(fact.subject, []).append(fact)
@@ -52,7 +52,7 @@ def walks(facts: list[Triple], hops: int, rng: random.Random, most: int) -> list
         ways = [
             (chain, leaving[chain[-1].object]) for chain in longest if chain[-1].object in leaving
         ]
-        if sum(len(onward) for _, onward in ways) > most:  # too many to list: draw some
+        if sum(len(onward) for _, onward in ways) > most:  # We cannot list all, so we draw some.
             ways = [(chain, [rng.choice(onward)]) for chain, onward in rng.choices(ways, k=most)]
         steps = ((*chain, fact) for chain, onward in ways for fact in onward if fact not in chain)
         longest = list(dict.fromkeys(steps))

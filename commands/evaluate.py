@@ -57,25 +57,25 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "runs", nargs="*", type=Path, metavar="RUN", help="several: mean and spread"
+        "runs", nargs="*", type=Path, metavar="RUN", help="one run, or several to average"
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--ask", metavar="QUESTION", help="recall a chain and answer")
-    add("--ask-file", type=Path, metavar="FILE", help="the same for each line of a file")
+    add("--ask-file", type=Path, metavar="FILE", help="do that for each line of a file")
     add("--report", type=Path, metavar="FILE.html", help="write one self-contained page")
-    add("--against", metavar="ROW", help="also every other row minus this one, paired")
+    add("--against", metavar="ROW", help="also subtract this row from every other")
     add("--predictions", type=Path, metavar="FILE", help="score this file; needs --dataset")
-    add("--overlap", action="store_true", help="the test-train overlap; needs --dataset")
-    parser.add_argument("--compare", action="store_true", help="every other run minus the first")
+    add("--overlap", action="store_true", help="count the facts that test shares with training")
+    parser.add_argument("--compare", action="store_true", help="subtract the first run from others")
     add = parser.add_argument_group("with --ask, --ask-file or --report").add_argument
     add("--row", help="the row of the table to show (default: icap-stopper, if the run has it)")
-    add("--reask", action="store_true", help="when asking: re-ask each fact's object")
+    add("--reask", action="store_true", help="let the PLM fill in each fact's object again")
     add = parser.add_argument_group("with --predictions or --overlap").add_argument
     add("--dataset", help="world, 2wiki, r4c, lot, or your folder")
     add("--split", type=str.lower, choices=SPLITS, default="test", help="default: test")
     add("--data-dir", type=Path, default=Path("data"), help="the paper's data (default: data)")
-    add("--seed", type=int, default=0, help="of the built-in world and the slice")
+    add("--seed", type=int, default=0, help="the seed of the built-in world and of the slice")
     add("--sizes", type=number(int, 0), nargs=3, metavar="N", help="the slice, as in train.py")
     add_device_flags(parser)
     return parser
