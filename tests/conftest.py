@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -110,3 +111,21 @@ def gradients(module):
     found = {key: p.grad for key, p in module.named_parameters() if p.grad is not None}
     module.zero_grad()
     return found
+
+
+@pytest.fixture
+def copied(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "moved")
+
+
+def printed(capsys, *flags):
+    evaluate.main([*map(str, flags), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    """The names of those that really run."""
+    names, optimise = [], train.optimise
+    monkeypatch.setattr(train, "optimise", lambda n, *rest: names.append(n) or optimise(n, *rest))
+    return names

@@ -57,6 +57,42 @@ def test_an_estimate_counts_every_step_and_question_but_does_only_a_few(
     assert seconds == pytest.approx(len(ticks), rel=0.01) and spent < len(ticks) / 3
 
 
+def test_an_estimate_counts_validation_after_every_epoch(tmp_path, monkeypatch, capsys):
+    """By this clock a step takes a second. Validating a question costs 0.4 of training on one."""
+    ticks = []
+    monkeypatch.setattr(_estimate, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
+    monkeypatch.setattr(train, "update", lambda *_: ticks.append(1))
+    flags = ["--max-examples", 40, "--max-steps", 30, "--stage", "prompt", "--sizes", 40]
+    found = [estimate(capsys, tmp_path, *flags, valid, 4)["seconds"] for valid in (10, 40)]
+    assert found == pytest.approx([30 + 30 * 0.4 / 4, 30 + 30 * 0.4])
+
+
+def test_an_estimate_is_refused_where_the_command_is(finished, tmp_path):
+    assert "--width was 16" in refusal(smoke, finished, "--width", 32, "--estimate")
+    (tmp_path / "notes.txt").touch()
+    assert "holds other files" in refusal(smoke, tmp_path, "--estimate")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--method icap prefix --prefix-lr 1",  # iCAP is borrowed too
+        "--method icap --oracle-lr 0.5",  # the oracle is not
+        "--method pointer --steps 2 --read-rows pointer-stopper",
+        "--method icap qa --train-seed 1 --stage prompt read --read-rows qa",
+    ],
+)
+def test_the_estimate_of_a_variant_has_just_the_trainings_that_it_runs(
+    finished, tmp_path, capsys, trainings, flags
+):
+    found = estimate(capsys, tmp_path, "--from", finished, *flags.split())
+    trainings.clear()
+    smoke(tmp_path, "--from", finished, *flags.split())
+    assert trainings and list(found["steps"]) == trainings
+    stored = sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors"))
+    assert found["disk_gb"] * 1e9 == pytest.approx(stored, rel=0.03)
+
+
 def test_a_run_that_cannot_fit_on_the_disk_is_refused_and_a_tight_one_warned(
     tmp_path, monkeypatch, capsys
 ):

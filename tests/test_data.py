@@ -14,6 +14,7 @@ from conftest import EXAMPLE, refusal, smoke
 
 import data
 import download
+import metrics
 from corpora import WIKI_RELATIONS, load_dataset, read_examples
 from data import Cloze, Example, Pair, Triple
 from errors import UserError
@@ -249,3 +250,13 @@ def test_a_dataset_may_have_other_usual_file_names_arrays_and_capitals(tmp_path)
     shutil.copy(tmp_path / "dev.jsonl", tmp_path / "val.jsonl")
     with pytest.raises(UserError, match="could both be the valid split"):
         load_dataset(str(tmp_path))
+
+
+def test_the_first_of_several_answers_is_trained_on_and_the_best_match_scores(tmp_path):
+    row = {"question": "q", "answer": ["Ann Lee", "Bo Li"], "facts": ["a fact"]}
+    for split in data.SPLITS:
+        (tmp_path / f"{split}.jsonl").write_text(json.dumps(row))
+    (example,) = load_dataset(str(tmp_path)).splits["test"]
+    assert data.reader_pairs([example], [[]])[0].target == "Ann Lee"
+    scores = metrics.score_one(example, {"recalled": ["bo li is it"], "answer": "Bo Li"})
+    assert scores == {"ans_r": 1, "ans_r_hat": 1, "em": 1, "f1": 1}

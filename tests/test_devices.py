@@ -281,3 +281,23 @@ def test_a_signal_to_one_process_saves_and_stops_both(tmp_path):
     out = torchrun(tmp_path / "script.py", *SMOKE, "--max-steps", 9, "--out", tmp_path / "run")
     assert out.count("143") == 2
     assert torch.load(tmp_path / "run" / "checkpoints" / "enhance.pt")["step"] == 3
+
+
+PROGRESS = """
+import tqdm.std, devices
+clock = [0]
+tqdm.std.time = lambda: clock[0]
+with devices.CPU.progress("icap", 600) as bar:
+    for _ in range(600):
+        clock[0] += 1
+        bar.set_postfix_str("loss 0.5", refresh=False)
+        bar.update()
+"""
+
+
+def test_off_a_terminal_progress_is_a_few_plain_lines_or_none(monkeypatch):
+    lines = start("-c", PROGRESS).communicate()[1].splitlines()
+    assert 5 < len(lines) < 20
+    assert all(re.fullmatch(r"icap: step \d+ of 600, loss 0.5, [\d:]+ left", x) for x in lines)
+    monkeypatch.setenv("TQDM_DISABLE", "1")
+    assert start("-c", PROGRESS).communicate()[1] == ""

@@ -1,18 +1,15 @@
 """A flag takes effect, or the command says that it has none. Limits are refused at once."""
 
 import json
-import shlex
+import re
 import shutil
-from dataclasses import replace
 
+import interface
 import pytest
-from conftest import EXAMPLE, SMOKE, contents, refusal, smoke
+from conftest import EXAMPLE, contents, refusal, smoke
 
-import evaluate
 import train
-from changes import differing
-from flags import command_of, parse_evaluate_flags, parse_flags
-from runs import Run
+from flags import parse_evaluate_flags, parse_flags
 
 
 def warnings(capsys):
@@ -118,16 +115,15 @@ def test_doubtful_data_gets_a_warning_and_clean_data_none(tmp_path, capsys):
     assert "also stand in training" in leak and "longer than the 1 facts" in steps
 
 
-def test_the_reports_command_gives_the_runs_settings(tmp_path):
-    flags = (
-        "--method prefix --icap-lr 1 --prefix-epochs 2 --prefix-min-steps 5 --no-filler --seed 2"
-    )
-    run = Run.open(smoke(tmp_path, *flags.split(), "--stage", "enhance", "prompt"))
-    settings, args = parse_flags(shlex.split(command_of(run))[2:])
-    assert args.method == ["prefix"] and not differing(settings, run.settings)
-    assert differing(replace(settings, seed=0), parse_flags(SMOKE)[0])
+def test_help_fits_one_screen_and_help_all_has_the_rest(capsys, monkeypatch):
+    def shown(flag):
+        with pytest.raises(SystemExit, match="0"):
+            train.main([flag])
+        return capsys.readouterr().out
 
-
-def test_a_huge_question_is_refused_before_it_is_tokenised(finished, monkeypatch):
-    monkeypatch.setattr("tokenizer.Tokenizer.encode", None)
-    assert "50,000 characters" in refusal(evaluate.main, [str(finished), "--ask", "a " * 10**6])
+    monkeypatch.setenv("COLUMNS", "80")
+    short, whole = shown("--help"), shown("--help-all")
+    assert len(short.splitlines()) <= 50 and short.count("python train.py") == 3
+    assert "--from" in short and "--clip-apart" not in short
+    for flag in {entry.split()[0] for entry in interface.flags("train")}:
+        assert re.sub("^.*-(lr|epochs|min-steps|batch|lengths)$", r"--NAME-\1", flag) in whole

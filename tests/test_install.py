@@ -78,3 +78,11 @@ def test_the_tutorials_code_runs_against_the_package(site, tmp_path):
     environment = ["env", f"PYTHONPATH={site}", "MPLBACKEND=agg", "OMP_NUM_THREADS=1"]
     assert short != code
     assert call(tmp_path, *environment, sys.executable, "lesson.py").endswith("icap.prompter\n")
+
+
+def test_the_package_has_the_released_names_and_opens_the_released_runs(site, tmp_path):
+    python = ["env", f"PYTHONPATH={site}", sys.executable]
+    assert call(tmp_path, *python, ROOT / "tests" / "first_imports.py", "icap.") == "all imported\n"
+    for name in ("run-v1", "run-v2"):
+        command = [site / "bin" / "icap-evaluate", ROOT / "tests" / name, "--ask", "Who"]
+        assert "Answer:" in call(tmp_path, *python, *command)

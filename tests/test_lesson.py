@@ -1,16 +1,12 @@
 """The method from Python, what each row is made of, and that it all learns."""
 
 import json
-import re
 from dataclasses import replace
 
-import nbclient
-import nbformat
 import pytest
 import torch
-from conftest import CPU, ROOT, SMOKE, rows_of, smoke
+from conftest import SMOKE, rows_of, smoke
 
-import attention
 import data
 import evaluate
 import rows
@@ -19,12 +15,10 @@ from checkpoints import Journal
 from corpora import load_dataset
 from data import Cloze, Triple
 from flags import parse_flags
-from model import Prompts
-from prompter import Chain, FineTuning, Method, build_parts
+from prompter import Chain, Method, build_parts
 from results import predictions
 from rows import KINDS, Kind, Row, Scope
 from runs import Run
-from settings import TINY, Recipe
 
 
 def test_python_with_no_folder_gives_what_the_command_gives(finished, tmp_path, monkeypatch):
@@ -44,61 +38,11 @@ def test_python_with_no_folder_gives_what_the_command_gives(finished, tmp_path, 
     assert torch.equal(fresh.plm.tokens.weight, before) and not list(tmp_path.iterdir())
 
 
-def test_the_readmes_python_runs(tmp_path, monkeypatch, capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    monkeypatch.setattr("settings.TINY", parse_flags(SMOKE)[0])
-    monkeypatch.setattr("world.SIZES", dict.fromkeys(data.SPLITS, 5))
-    exec(code, {})
-    assert "evi_r_star" in capsys.readouterr().out
-
-
-def test_load_takes_a_string_and_asks_like_the_run_did(finished):
-    stored = json.loads((finished / "predictions/prefix.test.jsonl").read_text().split("\n")[0])
-    reply = evaluate.load(str(finished), "prefix", "cpu").ask(stored["question"])
-    assert (reply.facts, reply.answer) == (stored["recalled"], stored["answer"])
-
-
 def test_training_a_method_leaves_the_plm_that_it_was_given_alone(world):
     parts = build_parts(world, parse_flags(SMOKE)[0])
     before = parts.plm.tokens.weight.clone()
     assert not torch.equal(train.train_method("finetune", parts, world).plm.tokens.weight, before)
     assert torch.equal(parts.plm.tokens.weight, before)
-
-
-def test_the_loop_clips_follows_the_schedule_and_shuffles_each_epoch(parts, world, monkeypatch):
-    method, backward, batches, steps = FineTuning(parts), train.backward, [], []
-
-    def step(optimizer):
-        (group,) = optimizer.param_groups
-        norm = torch.nn.utils.get_total_norm([p.grad for p in group["params"]])
-        steps.append((group["lr"], norm.item()))
-
-    monkeypatch.setattr(torch.optim.AdamW, "step", step)
-    monkeypatch.setattr(train, "backward", lambda *a: batches.append(a[2]) or backward(*a))
-    train.optimise("any", method, Recipe(0.6, 3, 99), data.step_pairs(world.splits["train"]))
-    assert steps == [pytest.approx((lr, 1), rel=1e-3) for lr in (0.6, 0.4, 0.2)]
-    assert batches[0] != batches[1] and set(batches[0]) == set(batches[1])
-
-
-def test_a_valid_target_is_exact_only_if_every_token_is(parts):
-    method, word = Method(parts), parts.tokenizer.encode("father")[0]
-    parts.plm.logit_bias[0, word] = 100  # right but for the end
-    assert evaluate.validate(method, [data.Pair(("Who",), "father")], CPU)[0] == 0
-
-
-@pytest.mark.parametrize("swap", [False, True])
-def test_a_reader_and_a_method_meet_other_names_only_if_asked(parts, world, monkeypatch, swap):
-    seen, examples = [], world.splits["train"]
-    monkeypatch.setattr(
-        train, "optimise", lambda name, method, recipe, pairs, *_: seen.extend(pairs)
-    )
-    gold = {name: [e.facts for e in split] for name, split in world.splits.items()}
-    parts = replace(parts, settings=replace(TINY, swap_names=swap))
-    train.train_reader("oracle", parts, world, gold)
-    assert ({pair.target for pair in seen} > {e.answer for e in examples}) == swap
-    seen.clear()
-    train.train_method("icap", parts, world)
-    assert ({pair.context[0] for pair in seen} > {e.question for e in examples}) == swap
 
 
 @pytest.fixture(scope="module")
@@ -196,15 +140,6 @@ def test_a_single_pass_does_not_cut_a_name_that_holds_the_joiner(parts, monkeypa
     assert evaluate.recall_chains(Method(parts), ["q"], scope, "single") == [Chain(facts)]
 
 
-def test_a_prompt_that_is_a_words_embedding_is_nearest_to_that_word(parts):
-    method, ids = Method(parts), [*parts.tokenizer.encode("father born"), parts.tokenizer.mask]
-    vectors = parts.plm.tokens.weight[ids][None] * 0.01
-    assert attention.nearest_words(method, ("q",)) == []
-    method.prompt = lambda contexts: (Prompts(vectors[:, :2], vectors[:, 2:]), None)
-    expected = [(word, pytest.approx(1)) for word in ("father", "born", "<mask>")]
-    assert attention.nearest_words(method, ("q",)) == expected
-
-
 @pytest.mark.slow
 def test_the_default_run_learns_to_recall_held_out_facts(tmp_path):
     train.main(["--out", str(tmp_path), "--device", "cpu"])
@@ -213,12 +148,3 @@ def test_the_default_run_learns_to_recall_held_out_facts(tmp_path):
     assert result["knowledge"] > 95 and scores["oracle"]["em"] > 95
     assert scores["unprompted"]["evi_r_star"] < 50 < 75 < scores["icap"]["evi_r_star"]
     assert scores["icap-stopper"]["stop_accuracy"] > 90 and scores["icap-stopper"]["em"] > 70
-
-
-@pytest.mark.slow
-def test_the_tutorial_runs_from_the_root_and_shows_what_it_claims(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", as_version=4)
-    claim = "assert scores['icap']['evi_r_star'] > scores['prompt']['evi_r_star'] + 20"
-    notebook.cells.append(nbformat.v4.new_code_cell(claim))
-    nbclient.execute(notebook, cwd=ROOT, timeout=1200)

@@ -1,21 +1,14 @@
 import gzip
 import json
 import random
-import re
 
 import pytest
-from conftest import EXAMPLE, ROOT, refusal, rows_of
+from conftest import EXAMPLE, printed, refusal, rows_of
 
 import evaluate
 import metrics
 from corpora import load_split
 from data import Example, Triple
-from results import COLUMNS
-
-
-def printed(capsys, *flags):
-    evaluate.main([*map(str, flags), "--json"])
-    return json.loads(capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("name", ["2wiki", "r4c", "lot"])
@@ -96,38 +89,3 @@ def test_gzipped_predictions_of_a_slice_score_as_their_run_does(finished, tmp_pa
     assert printed(capsys, *flags) == rows_of(finished)["icap"]
     path.write_bytes(packed[:-20])
     assert "cut short" in refusal(printed, capsys, *flags)
-
-
-@pytest.mark.parametrize("row", ["pointer", "pointer-stopper", "oracle", "unprompted"])
-def test_the_stored_predictions_give_the_documented_figures(shared, capsys, row):
-    flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 100, 200, 1000]
-    path = ROOT / "docs" / "predictions" / f"{row}.test.jsonl.gz"
-    scores = printed(capsys, "--predictions", path, *flags)
-    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-    cells = re.search(rf"\| {row} +\|.*", page)[0].split("|")[3:-1]
-    shown = {m: cell.split()[0] for m, cell in zip(COLUMNS, cells, strict=True) if cell.strip()}
-    assert len(shown) >= 2 and shown == {m: f"{scores[m]:.1f}" for m in shown}
-
-
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_each_seeds_stored_predictions_give_its_documented_recall(shared, capsys, seed):
-    flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 200, 40, 100]
-    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-    shown = re.findall(r"\| `(\w+)` \| (\d+) \| (\d+) \| (\d+) \|", page)
-    assert len(shown) == 6
-    for row, *by_seed in shown:
-        path = ROOT / "docs" / "predictions" / f"seed{seed}" / f"{row}.test.jsonl.gz"
-        scores = printed(capsys, "--predictions", path, "--seed", seed, *flags)
-        assert scores["evi_r_star"] == int(by_seed[seed]), row
-
-
-def test_lots_stored_predictions_give_the_documented_figures(shared, capsys):
-    flags = ["--dataset", "lot", "--data-dir", shared / "data", "--sizes", 2000, 100, 300]
-    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-    shown = re.findall(r"\| `(lot-\w+)` \| `(\w+)` \|(.*)", page)
-    assert len(shown) == 6
-    for run, row, cells in shown:
-        path = ROOT / "docs" / "predictions" / run / f"{row}.test.jsonl.gz"
-        scores = printed(capsys, "--predictions", path, *flags)
-        figures = [f"{scores[metric]:.1f}" for metric in ("evi_r", "evi_r_star", "em")]
-        assert re.findall(r"(\S+) ±", cells) == figures, path

@@ -3,9 +3,11 @@
 import json
 from dataclasses import replace
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
+from conftest import refusal, smoke
 from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 
@@ -337,3 +339,17 @@ def test_another_architecture_is_refused(saved, change, cause):
     change_config(saved[1], **change)
     with pytest.raises(UserError, match=cause):
         load_bart(saved[1])
+
+
+def test_an_unknown_model_or_an_unreachable_hub_says_what_to_do(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for name in ("nobody/nothing", "./no/such/folder"):
+        assert "Check the name and the connection" in refusal(smoke, tmp_path, "--plm", name)
+
+
+def test_a_download_that_drops_says_what_to_do(tmp_path, monkeypatch):
+    def dropping(*_):
+        raise Exception("peer closed connection")
+
+    monkeypatch.setattr("weights.hf_hub_download", dropping)
+    assert "Check the connection" in refusal(smoke, tmp_path, "--plm", "some/model")

@@ -6,13 +6,21 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import CPU, EXAMPLE, ROOT, contents, output, rows_of, smoke
+from conftest import (
+    CPU,
+    EXAMPLE,
+    ROOT,
+    contents,
+    output,
+    rows_of,
+    smoke,
+)
 
 import train
 from flags import parse_flags
 from prompter import ICap, PromptTuning
 from runs import Run
-from settings import PAPER, SMALL, preset
+from settings import PAPER, SMALL, Recipe, preset
 from weights import under_their_names
 
 SCRATCH = "--preset paper --plm scratch --prompter scratch".split()
@@ -70,3 +78,23 @@ def test_every_stage_runs_on_a_plm_that_is_published_as_one_fp16_pickle(tmp_path
     run = smoke(tmp_path / "run", *SCRATCH, "--plm", model, "--method", "icap", "prompt", "qa")
     assert set(rows_of(run)) == {"unprompted", "icap", "prompt", "qa", "oracle"}
     assert json.loads((run / "run.json").read_text())["settings"]["clip_apart"]
+
+
+@pytest.mark.parametrize(
+    "name, enhance, icap, prompt",
+    [
+        ("2wiki", Recipe(5e-5, 30, 64), Recipe(8e-5, 70, 32, (30, 30)), (8e-3, (80, 80))),
+        ("r4c", Recipe(8e-5, 100, 256), Recipe(8e-5, 40, 32, (30, 30)), (4e-3, (60, 60))),
+        ("lot", Recipe(8e-5, 150, 192), Recipe(8e-5, 50, 128, (60, 60)), (4e-3, (80, 80))),
+    ],
+)
+def test_the_paper_preset_has_the_authors_values(name, enhance, icap, prompt):
+    settings, _ = parse_flags(["--dataset", name, "--preset", "paper"])
+    recipes = settings.recipes
+    assert (recipes["enhance"], recipes["icap"]) == (enhance, icap)
+    assert (recipes["prompt-single"].lr, recipes["prompt-single"].lengths) == prompt
+    assert (settings.reader, settings.sizes, settings.mask) == (
+        "facebook/bart-large",
+        (0,) * 3,
+        "all",
+    )

@@ -1,7 +1,6 @@
-"""The pointer, its extra questions, and enhancement with other spellings."""
+"""The pointer, and the extra questions that it and the oracle reader learn from."""
 
 import json
-import random
 from dataclasses import replace
 
 import pytest
@@ -12,10 +11,8 @@ import data
 import evaluate
 import train
 from corpora import load_dataset
-from data import Dataset, Example, Triple
-from filler import RespellTuning
 from prompter import Pointer
-from settings import Recipe
+from settings import TINY, Recipe
 from tokenizer import Tokenizer
 
 CONTEXT = ("Who is Red Two (Film)?", "Al Bo is director of Red two (film)", "x is y of Cy")
@@ -100,13 +97,26 @@ def test_more_extra_questions_than_there_are_and_an_unknown_row_are_refused(tmp_
     assert not (tmp_path / "run.json").exists()
 
 
-def test_respelling_varies_a_subject_but_never_into_another_one(parts):
-    triples = (Triple("Al van Bo", "r", "a"), Triple("Al Bo", "r", "b"), Triple("(film)", "s", "b"))
-    splits = {"train": [Example("q", tuple(t.text for t in triples), "a", triples)]}
-    tokenizer = Tokenizer.from_words(["a b is r of Al van Van Bo (film)"])
-    method = RespellTuning(replace(parts, tokenizer=tokenizer), Dataset(splits, {}, 1))
-    random.seed(0)
-    sources = [method.source((triples[0].clozes[-1],)) for _ in range(500)]
-    shown = {tokenizer.decode(source).removeprefix("is r of ") for source in sources}
-    assert shown > {"Al van Bo", "Al Van Bo", "Van Bo", "Al van Bo (film)"} and "Al Bo" not in shown
-    assert not any(tokenizer.encode("unheard")[0] in source for source in sources)
+def test_the_oracle_reads_the_gold_chains_of_the_extra_questions(parts, monkeypatch):
+    dataset, seen = load_dataset("world", sizes=(4, 4, 4), extra=9), []
+    monkeypatch.setattr(train, "optimise", lambda name, _, recipe, pairs, *rest: seen.extend(pairs))
+    gold = {name: [e.facts for e in split] for name, split in dataset.splits.items()}
+    train.train_reader("oracle", replace(parts, settings=TINY), dataset, gold)
+    assert seen[4:] == [((e.question, *e.facts), e.answer, True) for e in dataset.extra]
+    assert len(seen) == 4 + 9
+
+
+def test_an_extra_question_that_would_leak_a_fact_is_not_used(tmp_path):
+    def write(split, *facts):
+        records = [
+            {"question": split + f, "answer": "a", "facts": ["lone " + split + f, f]} for f in facts
+        ]
+        (tmp_path / f"{split}.jsonl").write_text("\n".join(map(json.dumps, records)))
+
+    write("train", "a", "b", "c", "in valid", "in test")
+    write("valid", "in valid")
+    write("test", "in test")
+    for seed in range(6):
+        dataset = load_dataset(str(tmp_path), seed=seed, sizes=(1, 0, 0), extra=2)
+        assert {example.facts[1] for example in dataset.extra} <= {"a", "b", "c"}
+        assert not {*dataset.extra} & {*dataset.examples}

@@ -1,17 +1,14 @@
 """The methods and the recall loop."""
 
 import copy
-import re
 from dataclasses import replace
 
 import pytest
 import torch
-from conftest import CPU, NO_SCALER, ROOT, gradients, smoke
+from conftest import CPU, NO_SCALER, gradients
 
-import attention
 import data
 import peers
-import prompter
 import train
 from data import Cloze
 from prompter import METHODS, FineTuning, ICap, PromptTuning, reask, recall, recall_at_once
@@ -152,31 +149,7 @@ def test_skipping_padding_and_unused_states_changes_no_gradient(parts, world):
     torch.testing.assert_close(method.slots.grad, peer.slots.grad, rtol=1e-3, atol=1e-5)
 
 
-def test_the_attention_picture_has_the_weights_that_transformers_reports(parts, world):
-    method, context = ICap(parts).eval(), (world.examples[0].question, world.examples[0].facts[0])
-    theirs = peers.twin(method.prompter)
-    theirs.set_attn_implementation("eager")
-    x = method.prompter.tokens(torch.tensor(parts.tokenizer.join(context)))
-    x = torch.cat([x[:1], method.slots, x[1:]])[None]
-    layers = theirs(inputs_embeds=x, output_attentions=True).attentions
-    expected = torch.stack([layer[0, :, 1:6].mean((0, 1)) for layer in layers])
-    torch.testing.assert_close(attention.slot_attention(method, context), expected)
-    words = attention.word_attention(method, context)
-    assert [word.text for word in words] == " ".join(context).split()
-    ratio = words[-1].weights[0] / words[0].weights[0]
-    assert ratio == pytest.approx((expected[0, -2] / expected[0, 6]).item(), rel=1e-4)
-
-
 def test_fine_tuning_can_leave_the_embeddings_alone(parts):
     frozen = replace(parts, settings=replace(parts.settings, freeze_embeddings=True))
     names = [key for key, p in FineTuning(frozen).named_parameters() if not p.requires_grad]
     assert names == ["plm.tokens.weight"]
-
-
-def test_the_manuals_new_prompter_runs_through_every_stage(tmp_path, monkeypatch):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ablations.md").read_text(), re.S)
-    monkeypatch.setitem(METHODS, "bag", None)  # so that the entry goes away after the test
-    exec(code, vars(prompter).copy())
-    run = Run.open(smoke(tmp_path, "--method", "bag", "--reask", "--bag-lr", 0.01), CPU)
-    assert type(run.load("bag")).__name__ == "BagOfWords"
-    assert "em" in results(run)["rows"]["bag-reask"]

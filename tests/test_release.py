@@ -7,9 +7,15 @@ import shutil
 
 import interface
 import pytest
-from conftest import EXAMPLE, ROOT, output
+from conftest import CPU, EXAMPLE, ROOT, SMOKE, contents, output, refusal, start
 
+import cost
+import evaluate
 import train
+from corpora import load_dataset
+from flags import parse_flags
+from prepare import prepare
+from prompter import Method, Pointer
 from runs import Run
 
 RELEASED = ROOT / "tests" / "released"
@@ -84,3 +90,72 @@ def test_a_released_run_can_be_the_base_of_a_variant(tmp_path):
     flags = ["--from", RELEASED / "interrupted", "--dataset", EXAMPLE, "--out", tmp_path]
     train.main([*map(str, flags), "--device", "cpu"])
     assert {"enhance", "icap", "oracle"} <= set(Run.open(tmp_path).trained)
+
+
+def test_a_version_1_run_opens_and_answers(capsys):
+    folder = ROOT / "tests" / "run-v1"
+    stored = json.loads((folder / "results.json").read_text())
+    assert json.loads(output(capsys, folder, "--json")) == stored
+    lines = output(capsys, folder, "--ask", "Where was the teacher of Pip born?").splitlines()
+    assert lines[1::2] == [
+        "  1. Wren is teacher of Pip",
+        "  2. Elm is birthplace of Wren",
+        "Answer: Elm",
+    ]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 3}')
+    assert "Upgrade" in refusal(evaluate.main, [str(tmp_path)])
+
+
+LESSON = ["prompter", "data", "model", "train", "evaluate"]
+FOOTING = "settings tokenizer weights devices fast_ops metrics rows filler files errors".split()
+
+
+def test_the_five_lesson_files_load_nothing_that_knows_of_folders_flags_or_reports():
+    code = f"import sys, {', '.join(LESSON)}; from train import optimise; print(*sys.modules)"
+    loaded = {name.partition(".")[0] for name in start("-c", code).communicate()[0].split()}
+    ours = {"commands", *(path.stem for path in ROOT.glob("*.py"))}
+    assert loaded & ours == {*LESSON, *FOOTING}
+
+
+def test_the_root_has_the_released_modules_and_no_others():
+    names = json.loads((RELEASED / "e195f3c.json").read_text())["names"]
+    assert {path.stem for path in ROOT.glob("*.py")} == {name.split(".")[0] for name in names}
+
+
+def test_every_released_name_works_as_a_programs_first_import():
+    out, err = start("tests/first_imports.py", "").communicate()
+    assert out == "all imported\n", err
+
+
+def test_a_star_import_still_brings_the_names_that_have_moved():
+    exec("from train import *", names := {})
+    assert {"main", "fit", "optimise"} <= set(names) and not hasattr(train, "nothing")
+
+
+def test_the_released_stage_functions_do_what_the_command_does(tmp_path, finished, capsys):
+    settings, args = parse_flags([*SMOKE, "--out", str(tmp_path), "--json"])
+    dataset = load_dataset("world", sizes=settings.sizes)
+    assert "icap" in json.loads(cost.estimate(settings, dataset, args, CPU, ()))["steps"]
+    run = prepare(tmp_path, settings, dataset, ["icap"], CPU)
+    cost.check_disk(run, dataset, args)
+    train.enhance(run, dataset)
+    train.prompt(run, dataset, "icap")
+    train.recall(run, dataset, "icap")
+    for row in ("oracle", "icap"):
+        train.read(run, dataset, row)
+    assert set(run.trained) == {"enhance", "icap", "oracle", "reader-icap"}
+    train.run_stages(run, dataset, args)
+    ours, theirs = contents(tmp_path / "predictions"), contents(finished / "predictions")
+    assert len(ours) == 10 and ours.items() <= theirs.items()
+    assert "Answer:" in evaluate.ask(run, "Who", None, False)
+
+
+def test_a_method_that_only_says_it_writes_clozes_has_the_pointers_traits():
+    class Mine(Method):
+        writes_clozes = True
+
+    for trait in ("has_prompt_vectors", "can_reask", "needs_triples", "takes_extra_questions"):
+        assert getattr(Mine, trait) == getattr(Pointer, trait) != getattr(Method, trait)

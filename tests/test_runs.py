@@ -1,34 +1,22 @@
-"""Run folders: nothing is lost, and a finished run can be asked and shown."""
+"""Run folders: an interrupted run loses nothing, and a changed or damaged one is refused."""
 
-import json
 import os
-import re
 import shutil
 import signal
-import statistics
 from dataclasses import replace
-from html.parser import HTMLParser
 
-import huggingface_hub
 import pytest
 import torch
-from conftest import CPU, EXAMPLE, ROOT, SMOKE, contents, output, refusal, rows_of, smoke, start
+from conftest import CPU, EXAMPLE, SMOKE, contents, output, refusal, smoke, start
 
 import evaluate
-import report
 import train
-from data import Example
 from prepare import locked
 from runs import Run
 from settings import TINY
 
 # Several epochs, dropout and filler: everything that a resumed run has to get right.
 LONGER = "--max-steps 14 --icap-batch 4 --dropout 0.1 --scatter --checkpoint-seconds 0".split()
-
-
-@pytest.fixture
-def copied(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "moved")
 
 
 @pytest.fixture(scope="module")
@@ -201,109 +189,6 @@ def test_missing_or_truncated_weights_are_an_error(copied):
     assert "icap.safetensors are missing" in refusal(smoke, copied)
 
 
-def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 3}')
-    assert "Upgrade" in refusal(evaluate.main, [str(tmp_path)])
-
-
-def test_an_unknown_model_or_an_unreachable_hub_says_what_to_do(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    for name in ("nobody/nothing", "./no/such/folder"):
-        assert "Check the name and the connection" in refusal(smoke, tmp_path, "--plm", name)
-
-
-def test_a_version_1_run_opens_and_answers(capsys):
-    folder = ROOT / "tests" / "run-v1"
-    stored = json.loads((folder / "results.json").read_text())
-    assert json.loads(output(capsys, folder, "--json")) == stored
-    lines = output(capsys, folder, "--ask", "Where was the teacher of Pip born?").splitlines()
-    assert lines[1::2] == [
-        "  1. Wren is teacher of Pip",
-        "  2. Elm is birthplace of Wren",
-        "Answer: Elm",
-    ]
-
-
-def test_ask_shows_each_step_and_names_unknown_words(finished, capsys):
-    text = output(capsys, finished, "--ask", "Who is the zebra?", "--row", "icap", "--reask")
-    assert "read as <unk>: zebra" in text and "Answer:" in text
-    assert len(re.findall(r"stop probability \d\.\d\d; most attended: \S+", text)) == 3
-    assert "too long" in refusal(evaluate.main, [str(finished), "--ask", "Who " * 600])
-    assert "empty" in refusal(evaluate.main, [str(finished), "--ask", " "])
-
-
-def test_several_runs_give_a_mean_and_a_spread(finished, copied, capsys):
-    run = Run.open(copied, CPU)
-    perfect = [{"question": e.question, "recalled": e.facts} for e in run.gold()]
-    run.predictions_path("icap").write_text("\n".join(map(json.dumps, perfect)))
-    first = json.loads(output(capsys, finished, "--json"))["rows"]["icap"]["evi_r"]
-    both = json.loads(output(capsys, finished, copied, "--json"))
-    assert first < 100 and both["rows"]["icap"]["evi_r"] == pytest.approx((first + 100) / 2)
-    assert both["std"]["icap"]["evi_r"] == pytest.approx(statistics.stdev([first, 100]))
-    assert "standard deviation over 2 runs" in output(capsys, finished, copied)
-
-
-def test_failures_are_counted_at_their_first_wrong_step():
-    chains = [["a", "b", "extra"], ["A", "x"], ["a"], ["x", "x"]]
-    counts = report.first_errors(
-        [Example("q", ("a", "b"), "")] * 4, chains, {"a": True, "b": False}
-    )
-    assert counts == {(2, False): 2, (1, True): 1}
-
-
-def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
-    text = '<script>alert("x")</script> & <img src=x>'
-    row = {"question": text, "answer": text, "facts": [[text, "r", "o"], "a plain sentence"]}
-    (folder := tmp_path / "<b>").mkdir()
-    for split in ("train", "valid", "test"):
-        (folder / f"{split}.jsonl").write_text(json.dumps(row))
-    run = smoke(tmp_path / "run", "--dataset", folder, "--preset", "tiny")
-    evaluate.main([str(run), "--report", str(tmp_path / "page.html")])
-    tags, texts, parser = [], [], HTMLParser()
-    parser.handle_starttag = lambda name, attributes: tags.extend([name, *dict(attributes)])
-    parser.handle_data = texts.append
-    parser.feed((tmp_path / "page.html").read_text(encoding="utf-8"))
-    assert not {"script", "img", "b", "link", "src", "href"} & set(tags)
-    assert text in texts and {"layer 1", "Why chains fail", "enhance"} <= set(texts)
-
-
-def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished):
-    page = report.report(Run.open(finished))
-    for part in ("<dt>Evi.R*</dt>", "<dt>-reask</dt>", "--width 16", "2 hops", "never taught"):
-        assert part in page
-    assert re.search("<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune|pointer)", page)
-    assert re.search(r"nearest</small><div>(\S+ -?\d\.\d\d( · )?){8}<", page)
-
-
-def test_asked_questions_can_be_scored_as_predictions(tmp_path, capsys):
-    run = smoke(tmp_path / "run", "--dataset", EXAMPLE, "--preset", "tiny")
-    questions = [example.question for example in Run.open(run).gold()]
-    (tmp_path / "q.txt").write_bytes("\r\n\r\n".join(questions).encode("utf-8-sig"))
-    lines = output(capsys, run, "--ask-file", tmp_path / "q.txt", "--json")
-    (tmp_path / "p.jsonl").write_text(lines)
-    flags = ["--predictions", tmp_path / "p.jsonl", "--dataset", EXAMPLE, "--json"]
-    assert json.loads(output(capsys, *flags)).items() <= rows_of(run)["icap-stopper"].items()
-    step = json.loads(lines.split("\n")[0])["steps"][0]
-    assert set(step) == {"fact", "taught", "stop", "nearest"} and len(step["nearest"]) == 6 + 2
-    (tmp_path / "q.txt").write_text("Who?\n" + "Who " * 600)
-    assert "line 2" in refusal(evaluate.main, [str(run), "--ask-file", str(tmp_path / "q.txt")])
-
-
-def test_only_a_fact_that_was_never_taught_is_marked(finished, monkeypatch):
-    reasoner, taught = evaluate.load(finished, "icap"), Run.open(finished).gold()[0].facts[0]
-    said = iter([taught, "Nobody is father of Nobody", taught])
-    monkeypatch.setattr(reasoner.method, "say", lambda *_: [(next(said), 0.0)])
-    reply = reasoner.ask("Who")
-    assert [step["taught"] for step in reply.steps] == [True, False, True]
-    assert str(reply).count("(never taught)") == 1
-
-
-def test_asking_reads_no_test_question_beyond_the_first(copied, capsys):
-    for path in (copied / "test.jsonl", *copied.glob("predictions/*")):
-        path.write_text(path.read_text().split("\n")[0] + "\nnot JSON")
-    assert "Answer:" in output(capsys, copied, "--ask", "Who")
-
-
 def test_files_that_an_operating_system_leaves_do_no_harm(copied, tmp_path, capsys):
     before = output(capsys, copied)
     for name in (".DS_Store", "predictions/._icap.test.jsonl", "predictions/icap (1).test.jsonl"):
@@ -319,35 +204,3 @@ def test_a_damaged_log_line_is_left_out_with_a_warning(copied, capsys):
     path.write_bytes(b'{"trai\xff\n[1]\n{"step": 1}\n' + path.read_bytes())
     assert Run.open(copied).history() == whole
     assert capsys.readouterr().err.count("is damaged") == 3
-
-
-def test_a_report_is_not_written_over_a_folder(finished):
-    assert "Name a file" in refusal(evaluate.main, [str(finished), "--report", "."])
-
-
-def test_a_download_that_drops_says_what_to_do(tmp_path, monkeypatch):
-    def dropping(*_):
-        raise Exception("peer closed connection")
-
-    monkeypatch.setattr("weights.hf_hub_download", dropping)
-    assert "Check the connection" in refusal(smoke, tmp_path, "--plm", "some/model")
-
-
-PROGRESS = """
-import tqdm.std, devices
-clock = [0]
-tqdm.std.time = lambda: clock[0]
-with devices.CPU.progress("icap", 600) as bar:
-    for _ in range(600):
-        clock[0] += 1
-        bar.set_postfix_str("loss 0.5", refresh=False)
-        bar.update()
-"""
-
-
-def test_off_a_terminal_progress_is_a_few_plain_lines_or_none(monkeypatch):
-    lines = start("-c", PROGRESS).communicate()[1].splitlines()
-    assert 5 < len(lines) < 20
-    assert all(re.fullmatch(r"icap: step \d+ of 600, loss 0.5, [\d:]+ left", x) for x in lines)
-    monkeypatch.setenv("TQDM_DISABLE", "1")
-    assert start("-c", PROGRESS).communicate()[1] == ""

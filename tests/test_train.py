@@ -1,20 +1,27 @@
 """The loop and the stages."""
 
 import json
-import random
-import re
 from dataclasses import replace
 
 import pytest
 import torch
-from conftest import CPU, EXAMPLE, NO_SCALER, gradients, ragged, refusal, rows_of, smoke
+from conftest import (
+    CPU,
+    EXAMPLE,
+    NO_SCALER,
+    gradients,
+    ragged,
+    refusal,
+    rows_of,
+    smoke,
+)
 
 import data
+import evaluate
 import train
-from filler import FillerTuning, ScatterTuning
 from flags import parse_flags
 from model import Bart
-from prompter import METHODS, ICap, blueprint
+from prompter import METHODS, FineTuning, ICap, Method, blueprint
 from results import results
 from runs import Run
 from settings import Recipe, Settings
@@ -57,43 +64,6 @@ def test_training_ends_with_the_best_epochs_weights(tmp_path, parts, world, monk
     assert torch.equal(method.vectors, seen[1]) and not torch.equal(seen[1], seen[2])
 
 
-def test_filler_surrounds_and_splits_the_cloze_and_fills_decoder_slots(parts, world):
-    random.seed(0)
-    method, context = FillerTuning(parts, world), data.enhance_pairs(world.clozes, "object")[0][0]
-    cloze, whole = parts.tokenizer.join(context)[1:-1], set()
-    for source in (method.source(context) for _ in range(300)):
-        rest = source[source.index(parts.tokenizer.mask) :]
-        whole.add(rest[: len(cloze)] == cloze)
-        remaining = iter(rest)
-        assert all(token in remaining for token in cloze)  # all there, in order
-    assert whole == {True, False}
-    slots = [method.prompt([context])[0].decoder for _ in range(60)]
-    assert {None if own is None else own.shape[1] for own in slots} == {None, 1, 2}
-
-
-def test_scattering_leaves_one_unsaid_subject_for_the_cue(parts, world):
-    random.seed(0)
-    method, rivals, opened = ScatterTuning(parts, world), 0, 0
-    for triple in list(method.triples.values()) * 5:
-        names, sentences = method.scatter(triple)
-        said = [data.parse_triple(sentence, world.relations) for sentence in sentences]
-        done = {t.subject for t in said if t.text in world.clozes and t.relation == triple.relation}
-        mentioned = {*names, *(t.object for t in said), *(t.subject for t in said)}
-        fitting = {name for name in mentioned if (name, triple.relation) in method.known}
-        assert fitting - done == {triple.subject}
-        rivals += len(done)
-        opened += triple.subject not in names
-    assert rivals > 0 and opened > 0
-
-
-def test_a_scattered_source_has_the_cue_and_then_the_subject(parts, world):
-    method = ScatterTuning(parts, world)
-    for cloze, triple in method.triples.items():
-        source = method.source((cloze,))
-        text = parts.tokenizer.decode(source[source.index(parts.tokenizer.mask) :])
-        assert re.fullmatch(f"is {triple.relation} of.* {triple.subject}.*", text)
-
-
 def test_the_world_gets_every_row(finished):
     assert set(rows_of(finished)) == ROWS | ON_TRIPLES
     assert set(rows_of(finished)["qa"]) == {"n", "em", "f1"}
@@ -115,26 +85,6 @@ def test_every_method_runs_on_each_of_the_papers_datasets(shared, tmp_path, name
     assert set(rows["icap"]) == {"n", *metrics.split()}
     if name != "2wiki":
         assert "not triples" in refusal(smoke, tmp_path / "other", *flags, "--reask")
-
-
-@pytest.mark.parametrize(
-    "name, enhance, icap, prompt",
-    [
-        ("2wiki", Recipe(5e-5, 30, 64), Recipe(8e-5, 70, 32, (30, 30)), (8e-3, (80, 80))),
-        ("r4c", Recipe(8e-5, 100, 256), Recipe(8e-5, 40, 32, (30, 30)), (4e-3, (60, 60))),
-        ("lot", Recipe(8e-5, 150, 192), Recipe(8e-5, 50, 128, (60, 60)), (4e-3, (80, 80))),
-    ],
-)
-def test_the_paper_preset_has_the_authors_values(name, enhance, icap, prompt):
-    settings, _ = parse_flags(["--dataset", name, "--preset", "paper"])
-    recipes = settings.recipes
-    assert (recipes["enhance"], recipes["icap"]) == (enhance, icap)
-    assert (recipes["prompt-single"].lr, recipes["prompt-single"].lengths) == prompt
-    assert (settings.reader, settings.sizes, settings.mask) == (
-        "facebook/bart-large",
-        (0,) * 3,
-        "all",
-    )
 
 
 def test_the_small_preset_slices_the_papers_data_but_not_yours():
@@ -222,3 +172,24 @@ def test_bert_tiny_prompts_a_plm_with_another_vocabulary(tmp_path, random):
     run = Run.open(smoke(tmp_path, *flags, *["--random-prompter"] * random), CPU)
     assert (run.load("icap").prompter.encoder.norm.weight == 1).all() == random
     assert "em" in results(run)["rows"]["icap"]
+
+
+def test_the_loop_clips_follows_the_schedule_and_shuffles_each_epoch(parts, world, monkeypatch):
+    method, backward, batches, steps = FineTuning(parts), train.backward, [], []
+
+    def step(optimizer):
+        (group,) = optimizer.param_groups
+        norm = torch.nn.utils.get_total_norm([p.grad for p in group["params"]])
+        steps.append((group["lr"], norm.item()))
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", step)
+    monkeypatch.setattr(train, "backward", lambda *a: batches.append(a[2]) or backward(*a))
+    train.optimise("any", method, Recipe(0.6, 3, 99), data.step_pairs(world.splits["train"]))
+    assert steps == [pytest.approx((lr, 1), rel=1e-3) for lr in (0.6, 0.4, 0.2)]
+    assert batches[0] != batches[1] and set(batches[0]) == set(batches[1])
+
+
+def test_a_valid_target_is_exact_only_if_every_token_is(parts):
+    method, word = Method(parts), parts.tokenizer.encode("father")[0]
+    parts.plm.logit_bias[0, word] = 100  # right but for the end
+    assert evaluate.validate(method, [data.Pair(("Who",), "father")], CPU)[0] == 0

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import random
 from itertools import pairwise
 from pathlib import Path
@@ -11,14 +10,9 @@ import pytest
 from conftest import EXAMPLE, refusal
 
 import convert
-import data
-import metrics
 from corpora import load_dataset
 from data import Triple
 from errors import UserError
-from filler import with_names_swapped
-from prompter import Method, build_parts
-from settings import Recipe, Settings
 from triples import dataset_rows, read_triples
 
 FACTS = [
@@ -114,51 +108,9 @@ def test_the_example_table_converts_and_too_small_a_one_is_refused(tmp_path):
     assert "too few questions" in refusal(converted, tmp_path / "t.csv", tmp_path / "b")
 
 
-def test_the_first_of_several_answers_is_trained_on_and_the_best_match_scores(tmp_path):
-    row = {"question": "q", "answer": ["Ann Lee", "Bo Li"], "facts": ["a fact"]}
-    for split in data.SPLITS:
-        (tmp_path / f"{split}.jsonl").write_text(json.dumps(row))
-    (example,) = load_dataset(str(tmp_path)).splits["test"]
-    assert data.reader_pairs([example], [[]])[0].target == "Ann Lee"
-    scores = metrics.score_one(example, {"recalled": ["bo li is it"], "answer": "Bo Li"})
-    assert scores == {"ans_r": 1, "ans_r_hat": 1, "em": 1, "f1": 1}
-
-
-@pytest.fixture
-def swapper(world):
-    return Method(build_parts(world, Settings(swap_names=True, width=8)))
-
-
-def test_a_later_step_keeps_its_fact_under_another_subject_of_the_question(world, swapper):
-    pairs = data.step_pairs(world.splits["train"])
-    swapped, _ = with_names_swapped(pairs, world, Recipe(1, 2, 8), swapper)
-    later = [(old, new) for old, new in zip(pairs, swapped, strict=False) if old.context[1:]]
-    assert [pair[1:] for pair in swapped[: len(pairs)]] == [pair[1:] for pair in pairs]
-    assert {p for p in swapped if not p.context[1:]} == {p for p in pairs if not p.context[1:]}
-    assert sum(old != new for old, new in later) > 0.9 * len(later)
-    for old, new in later:
-        was, now = (data.parse_triple(pair.context[1], world.relations) for pair in (old, new))
-        assert new.context[0] == old.context[0].replace(was.subject, now.subject)
-        wanted = data.parse_triple(new.target, world.relations).subject
-        assert data.parse_triple(new.context[-1], world.relations).object == wanted
-
-
-def test_names_stay_where_no_row_has_a_fact_or_the_new_row_would_not_fit(world, swapper):
-    recipe, examples = Recipe(1, 1, 1), world.splits["train"]
-    single, steps = data.single_pass_pairs(examples), data.step_pairs(examples)
-    assert with_names_swapped(single, world, Recipe(1, 3, 8), swapper) == (single, Recipe(1, 3, 8))
-    swapper.fits = lambda context: False
-    assert with_names_swapped(steps, world, recipe, swapper) == (steps, recipe)
-
-
-def test_swapped_names_keep_a_chain_connected_and_its_answer_at_the_end(world, swapper):
-    examples = world.splits["train"]
-    pairs = data.reader_pairs(examples, [e.facts for e in examples])
-    pairs[0] = pairs[0]._replace(target="yes")
-    swapped, recipe = with_names_swapped(pairs, world, Recipe(1, 2, 8, min_steps=30), swapper)
-    assert recipe.steps(len(swapped)) == 30 and swapped[0] == pairs[0]
-    assert len({pair.target for pair in swapped[1 :: len(pairs)]}) > 5
-    for pair, example in zip(swapped[1:], examples[1:], strict=False):
-        chain = [data.parse_triple(fact, world.relations) for fact in pair.context[1:]]
-        assert all(a.object == b.subject for a, b in pairwise(chain))
-        assert (chain[0].subject, chain[-1].object) == (example.triples[0].subject, pair.target)
+def test_the_seed_draws_the_questions(tmp_path):
+    first, again, other = (
+        converted(EXAMPLE / "facts.csv", tmp_path / str(i), "--seed", seed)
+        for i, seed in enumerate((1, 1, 2))
+    )
+    assert first == again != other

@@ -1,94 +1,16 @@
-"""Variants of a run, paired comparisons, and edits to the source."""
+"""Means over runs, and paired differences between rows and between runs."""
 
 import json
 import random
 import shutil
+import statistics
 
 import pytest
-from conftest import EXAMPLE, contents, output, refusal, smoke
+from conftest import CPU, output, refusal, smoke
 
-import changes
 import evaluate
 import metrics
-import train
 from runs import Run
-
-
-def variant(base, out, *flags):
-    train.main(["--from", str(base), "--out", str(out), "--device", "cpu", *map(str, flags)])
-    return out
-
-
-@pytest.fixture
-def trainings(monkeypatch):
-    """The names of those that really run."""
-    names, optimise = [], train.optimise
-    monkeypatch.setattr(train, "optimise", lambda n, *rest: names.append(n) or optimise(n, *rest))
-    return names
-
-
-ICAP = ["icap", "reader-icap", "reader-icap-stopper"]
-
-
-def test_a_variant_trains_only_what_changes_and_ends_like_a_run_of_its_own(
-    finished, tmp_path, trainings
-):
-    flags = ["--icap-lengths", 2, 1, "--method", "icap", "prefix", "--reask"]
-    ours = contents(variant(finished, tmp_path / "variant", *flags))
-    assert trainings == [*ICAP, "reader-icap-reask"]
-    theirs = contents(smoke(tmp_path / "whole", *flags))
-    assert ours.keys() == theirs.keys()
-    assert {name for name in ours if ours[name] != theirs[name]} == {"run.json", "log.jsonl"}
-
-
-def test_a_variant_has_its_bases_methods_and_outlives_it(tmp_path, trainings, monkeypatch):
-    monkeypatch.chdir(EXAMPLE.parent)
-    base = smoke(
-        tmp_path / "base", "--dataset", "example", "--preset", "tiny", "--method", "prefix"
-    )
-    monkeypatch.chdir(tmp_path)
-    trainings.clear()
-    variant(base, "variant", "--oracle-lr", 0.5, "--stage", "recall")
-    shutil.rmtree(base)
-    variant(base, "variant", "--oracle-lr", 0.5)
-    assert trainings == ["oracle", "reader-prefix", "reader-unprompted"]
-    assert evaluate.load("variant").ask("Who").answer is not None
-
-
-@pytest.mark.parametrize("flag", ["--seed 1", "--mask all", "--enhance-lr 1", "--sizes 3 3 3"])
-def test_a_flag_that_would_change_the_plm_or_the_data_is_refused_by_name(finished, tmp_path, flag):
-    assert f"{flag.split()[0]} was" in refusal(variant, finished, tmp_path / "run", *flag.split())
-    assert not (tmp_path / "run").exists()
-
-
-def test_another_training_seed_keeps_the_data_the_plm_and_the_oracle(finished, tmp_path):
-    ours = contents(variant(finished, tmp_path, "--train-seed", 1, "--method", "icap"))
-    theirs = contents(finished)
-    for name in ("test.jsonl", "plm/model.safetensors", "weights/oracle.safetensors"):
-        assert ours[name] == theirs[name]
-    assert ours["weights/icap.safetensors"] != theirs["weights/icap.safetensors"]
-
-
-def test_an_edit_is_named_by_training_scoring_and_asking_and_a_variant_takes_it_up(
-    finished, tmp_path, monkeypatch, capsys, trainings
-):
-    base = shutil.copytree(finished, tmp_path / "base")
-    monkeypatch.setitem(changes.SOURCE, "prompter.py", "edited")
-    for command in (
-        lambda: smoke(base),
-        lambda: evaluate.main([str(base)]),
-        lambda: evaluate.main([str(base), "--ask", "Who"]),
-        lambda: evaluate.load(base),
-    ):
-        command()
-        said = capsys.readouterr().err
-        assert "prompter.py changed since" in said and f"--from {base}" in said
-    edited = variant(base, tmp_path / "edited", "--method", "icap")
-    assert trainings == [*ICAP, "reader-unprompted"]
-    (other,) = json.loads(output(capsys, base, edited, "--compare", "--json"))["others"]
-    assert (other["changed"], other["code_changed"]) == ({}, ["prompter.py"])
-    evaluate.main([str(edited)])
-    assert "changed since" not in capsys.readouterr().err
 
 
 def staged(finished, folder, right, **settings):
@@ -160,3 +82,24 @@ def test_a_paired_interval_holds_the_true_difference_nineteen_times_in_twenty(qu
         found = metrics.difference(rng.choices([1, -1, 0.5, 0], weights, k=questions))
         covered += found["low"] <= truth <= found["high"]
     assert 925 <= covered <= (1000 if questions * chances[0] < 15 else 975)
+
+
+def test_several_runs_give_a_mean_and_a_spread(finished, copied, capsys):
+    run = Run.open(copied, CPU)
+    perfect = [{"question": e.question, "recalled": e.facts} for e in run.gold()]
+    run.predictions_path("icap").write_text("\n".join(map(json.dumps, perfect)))
+    first = json.loads(output(capsys, finished, "--json"))["rows"]["icap"]["evi_r"]
+    both = json.loads(output(capsys, finished, copied, "--json"))
+    assert first < 100 and both["rows"]["icap"]["evi_r"] == pytest.approx((first + 100) / 2)
+    assert both["std"]["icap"]["evi_r"] == pytest.approx(statistics.stdev([first, 100]))
+    assert "standard deviation over 2 runs" in output(capsys, finished, copied)
+
+
+def test_compare_does_not_pool_an_edited_run_with_an_unedited_one(finished, tmp_path, capsys):
+    repeat = staged(finished, tmp_path / "repeat", [0], train_seed=1)
+    edited = Run.open(staged(finished, tmp_path / "edited", [0], train_seed=2))
+    edited.sources["icap"]["prompter.py"] = "another"
+    edited.save_record()
+    found = json.loads(output(capsys, finished, repeat, edited.path, "--compare", "--json"))
+    assert found["pooled"] == [str(finished), str(repeat)]
+    assert [other["code_changed"] for other in found["others"]] == [["prompter.py"]]

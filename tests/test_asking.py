@@ -1,0 +1,57 @@
+"""Asking a saved run new questions."""
+
+import json
+import re
+
+from conftest import EXAMPLE, output, refusal, rows_of, smoke
+
+import evaluate
+from runs import Run
+
+
+def test_ask_shows_each_step_and_names_unknown_words(finished, capsys):
+    text = output(capsys, finished, "--ask", "Who is the zebra?", "--row", "icap", "--reask")
+    assert "read as <unk>: zebra" in text and "Answer:" in text
+    assert len(re.findall(r"stop probability \d\.\d\d; most attended: \S+", text)) == 3
+    assert "too long" in refusal(evaluate.main, [str(finished), "--ask", "Who " * 600])
+    assert "empty" in refusal(evaluate.main, [str(finished), "--ask", " "])
+
+
+def test_asked_questions_can_be_scored_as_predictions(tmp_path, capsys):
+    run = smoke(tmp_path / "run", "--dataset", EXAMPLE, "--preset", "tiny")
+    questions = [example.question for example in Run.open(run).gold()]
+    (tmp_path / "q.txt").write_bytes("\r\n\r\n".join(questions).encode("utf-8-sig"))
+    lines = output(capsys, run, "--ask-file", tmp_path / "q.txt", "--json")
+    (tmp_path / "p.jsonl").write_text(lines)
+    flags = ["--predictions", tmp_path / "p.jsonl", "--dataset", EXAMPLE, "--json"]
+    assert json.loads(output(capsys, *flags)).items() <= rows_of(run)["icap-stopper"].items()
+    step = json.loads(lines.split("\n")[0])["steps"][0]
+    assert set(step) == {"fact", "taught", "stop", "nearest"} and len(step["nearest"]) == 6 + 2
+    (tmp_path / "q.txt").write_text("Who?\n" + "Who " * 600)
+    assert "line 2" in refusal(evaluate.main, [str(run), "--ask-file", str(tmp_path / "q.txt")])
+
+
+def test_only_a_fact_that_was_never_taught_is_marked(finished, monkeypatch):
+    reasoner, taught = evaluate.load(finished, "icap"), Run.open(finished).gold()[0].facts[0]
+    said = iter([taught, "Nobody is father of Nobody", taught])
+    monkeypatch.setattr(reasoner.method, "say", lambda *_: [(next(said), 0.0)])
+    reply = reasoner.ask("Who")
+    assert [step["taught"] for step in reply.steps] == [True, False, True]
+    assert str(reply).count("(never taught)") == 1
+
+
+def test_asking_reads_no_test_question_beyond_the_first(copied, capsys):
+    for path in (copied / "test.jsonl", *copied.glob("predictions/*")):
+        path.write_text(path.read_text().split("\n")[0] + "\nnot JSON")
+    assert "Answer:" in output(capsys, copied, "--ask", "Who")
+
+
+def test_load_takes_a_string_and_asks_like_the_run_did(finished):
+    stored = json.loads((finished / "predictions/prefix.test.jsonl").read_text().split("\n")[0])
+    reply = evaluate.load(str(finished), "prefix", "cpu").ask(stored["question"])
+    assert (reply.facts, reply.answer) == (stored["recalled"], stored["answer"])
+
+
+def test_a_huge_question_is_refused_before_it_is_tokenised(finished, monkeypatch):
+    monkeypatch.setattr("tokenizer.Tokenizer.encode", None)
+    assert "50,000 characters" in refusal(evaluate.main, [str(finished), "--ask", "a " * 10**6])

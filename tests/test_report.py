@@ -1,0 +1,92 @@
+"""The HTML page about a run."""
+
+import json
+import re
+import shlex
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from conftest import SMOKE, refusal, smoke
+
+import attention
+import evaluate
+import peers
+import report
+from changes import differing
+from data import Example
+from flags import command_of, parse_flags
+from model import Prompts
+from prompter import ICap, Method
+from runs import Run
+
+
+def test_failures_are_counted_at_their_first_wrong_step():
+    chains = [["a", "b", "extra"], ["A", "x"], ["a"], ["x", "x"]]
+    counts = report.first_errors(
+        [Example("q", ("a", "b"), "")] * 4, chains, {"a": True, "b": False}
+    )
+    assert counts == {(2, False): 2, (1, True): 1}
+
+
+def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
+    text = '<script>alert("x")</script> & <img src=x>'
+    row = {"question": text, "answer": text, "facts": [[text, "r", "o"], "a plain sentence"]}
+    (folder := tmp_path / "<b>").mkdir()
+    for split in ("train", "valid", "test"):
+        (folder / f"{split}.jsonl").write_text(json.dumps(row))
+    run = smoke(tmp_path / "run", "--dataset", folder, "--preset", "tiny")
+    evaluate.main([str(run), "--report", str(tmp_path / "page.html")])
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda name, attributes: tags.extend([name, *dict(attributes)])
+    parser.handle_data = texts.append
+    parser.feed((tmp_path / "page.html").read_text(encoding="utf-8"))
+    assert not {"script", "img", "b", "link", "src", "href"} & set(tags)
+    assert text in texts and {"layer 1", "Why chains fail", "enhance"} <= set(texts)
+
+
+def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished):
+    page = report.report(Run.open(finished))
+    for part in ("<dt>Evi.R*</dt>", "<dt>-reask</dt>", "--width 16", "2 hops", "never taught"):
+        assert part in page
+    assert re.search("<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune|pointer)", page)
+    assert re.search(r"nearest</small><div>(\S+ -?\d\.\d\d( · )?){8}<", page)
+
+
+def test_a_report_is_not_written_over_a_folder(finished):
+    assert "Name a file" in refusal(evaluate.main, [str(finished), "--report", "."])
+
+
+def test_the_reports_command_gives_the_runs_settings(tmp_path):
+    flags = (
+        "--method prefix --icap-lr 1 --prefix-epochs 2 --prefix-min-steps 5 --no-filler --seed 2"
+    )
+    run = Run.open(smoke(tmp_path, *flags.split(), "--stage", "enhance", "prompt"))
+    settings, args = parse_flags(shlex.split(command_of(run))[2:])
+    assert args.method == ["prefix"] and not differing(settings, run.settings)
+    assert differing(replace(settings, seed=0), parse_flags(SMOKE)[0])
+
+
+def test_a_prompt_that_is_a_words_embedding_is_nearest_to_that_word(parts):
+    method, ids = Method(parts), [*parts.tokenizer.encode("father born"), parts.tokenizer.mask]
+    vectors = parts.plm.tokens.weight[ids][None] * 0.01
+    assert attention.nearest_words(method, ("q",)) == []
+    method.prompt = lambda contexts: (Prompts(vectors[:, :2], vectors[:, 2:]), None)
+    expected = [(word, pytest.approx(1)) for word in ("father", "born", "<mask>")]
+    assert attention.nearest_words(method, ("q",)) == expected
+
+
+def test_the_attention_picture_has_the_weights_that_transformers_reports(parts, world):
+    method, context = ICap(parts).eval(), (world.examples[0].question, world.examples[0].facts[0])
+    theirs = peers.twin(method.prompter)
+    theirs.set_attn_implementation("eager")
+    x = method.prompter.tokens(torch.tensor(parts.tokenizer.join(context)))
+    x = torch.cat([x[:1], method.slots, x[1:]])[None]
+    layers = theirs(inputs_embeds=x, output_attentions=True).attentions
+    expected = torch.stack([layer[0, :, 1:6].mean((0, 1)) for layer in layers])
+    torch.testing.assert_close(attention.slot_attention(method, context), expected)
+    words = attention.word_attention(method, context)
+    assert [word.text for word in words] == " ".join(context).split()
+    ratio = words[-1].weights[0] / words[0].weights[0]
+    assert ratio == pytest.approx((expected[0, -2] / expected[0, 6]).item(), rel=1e-4)

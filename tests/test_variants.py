@@ -1,0 +1,85 @@
+"""Variants of a run, made with --from, and edits to the source."""
+
+import json
+import shutil
+
+import pytest
+from conftest import EXAMPLE, contents, output, refusal, smoke
+
+import changes
+import evaluate
+import train
+
+
+def variant(base, out, *flags):
+    train.main(["--from", str(base), "--out", str(out), "--device", "cpu", *map(str, flags)])
+    return out
+
+
+ICAP = ["icap", "reader-icap", "reader-icap-stopper"]
+
+
+def test_a_variant_trains_only_what_changes_and_ends_like_a_run_of_its_own(
+    finished, tmp_path, trainings
+):
+    flags = ["--icap-lengths", 2, 1, "--method", "icap", "prefix", "--reask"]
+    ours = contents(variant(finished, tmp_path / "variant", *flags))
+    assert trainings == [*ICAP, "reader-icap-reask"]
+    theirs = contents(smoke(tmp_path / "whole", *flags))
+    assert ours.keys() == theirs.keys()
+    assert {name for name in ours if ours[name] != theirs[name]} == {"run.json", "log.jsonl"}
+
+
+def test_a_variant_has_its_bases_methods_and_outlives_it(tmp_path, trainings, monkeypatch):
+    monkeypatch.chdir(EXAMPLE.parent)
+    base = smoke(
+        tmp_path / "base", "--dataset", "example", "--preset", "tiny", "--method", "prefix"
+    )
+    monkeypatch.chdir(tmp_path)
+    trainings.clear()
+    variant(base, "variant", "--oracle-lr", 0.5, "--stage", "recall")
+    shutil.rmtree(base)
+    variant(base, "variant", "--oracle-lr", 0.5)
+    assert trainings == ["oracle", "reader-prefix", "reader-unprompted"]
+    assert evaluate.load("variant").ask("Who").answer is not None
+
+
+@pytest.mark.parametrize("flag", ["--seed 1", "--mask all", "--enhance-lr 1", "--sizes 3 3 3"])
+def test_a_flag_that_would_change_the_plm_or_the_data_is_refused_by_name(finished, tmp_path, flag):
+    assert f"{flag.split()[0]} was" in refusal(variant, finished, tmp_path / "run", *flag.split())
+    assert not (tmp_path / "run").exists()
+
+
+def test_another_training_seed_keeps_the_data_the_plm_and_the_oracle(finished, tmp_path):
+    ours = contents(variant(finished, tmp_path, "--train-seed", 1, "--method", "icap"))
+    theirs = contents(finished)
+    for name in ("test.jsonl", "plm/model.safetensors", "weights/oracle.safetensors"):
+        assert ours[name] == theirs[name]
+    assert ours["weights/icap.safetensors"] != theirs["weights/icap.safetensors"]
+
+
+def test_an_edit_is_named_by_training_scoring_and_asking_and_a_variant_takes_it_up(
+    finished, tmp_path, monkeypatch, capsys, trainings
+):
+    base = shutil.copytree(finished, tmp_path / "base")
+    monkeypatch.setitem(changes.SOURCE, "prompter.py", "edited")
+    for command in (
+        lambda: smoke(base),
+        lambda: evaluate.main([str(base)]),
+        lambda: evaluate.main([str(base), "--ask", "Who"]),
+        lambda: evaluate.load(base),
+    ):
+        command()
+        said = capsys.readouterr().err
+        assert "prompter.py changed since" in said and f"--from {base}" in said
+    edited = variant(base, tmp_path / "edited", "--method", "icap")
+    assert trainings == [*ICAP, "reader-unprompted"]
+    (other,) = json.loads(output(capsys, base, edited, "--compare", "--json"))["others"]
+    assert (other["changed"], other["code_changed"]) == ({}, ["prompter.py"])
+    evaluate.main([str(edited)])
+    assert "changed since" not in capsys.readouterr().err
+
+
+def test_a_variant_that_cites_does_not_borrow_readers_that_do_not(finished, tmp_path, trainings):
+    variant(finished, tmp_path, "--cite", "--method", "icap")
+    assert trainings == ["oracle", *ICAP[1:], "reader-unprompted"]
