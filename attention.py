@@ -1,14 +1,82 @@
-"""Inside a step: what the prompter attends to, and which words its prompts lie nearest to."""
+"""Inside a step: the PLM's states, what the models attend to, and the words nearest the prompts."""
 
 from collections.abc import Collection
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from model import Attention, attention_weights
+from data import Context
+from model import Attention, Layer, Memory, Prompts, Rows, Stack, attention_weights, embed
 from prompter import Chain, ICap, Method
+
+
+class Inside(NamedTuple):
+    """One step of recall, as padded tensors. Padding is on the right, and holds zeros.
+
+    The encoder has S positions: `<s> prompts context </s>`. The decoder has T positions:
+    `</s> prompts <s> fact`. A prefix adds keys in front of those of an attention matrix.
+    """
+
+    facts: list[str]  # what the PLM said for each of the B contexts
+    prompts: Prompts
+    encoder_mask: Tensor  # [B, S], False at padding
+    decoder_mask: Tensor  # [B, T]
+    encoder_states: Tensor  # [layers, B, S, D], the output of each layer
+    decoder_states: Tensor  # [layers, B, T, D]
+    encoder_attention: Tensor  # [layers, B, heads, S, S]
+    decoder_attention: Tensor  # [layers, B, heads, T, T]
+    cross_attention: Tensor  # [layers, B, heads, T, S]
+
+
+@torch.no_grad()
+def look_inside(method: Method, contexts: list[Context], limit: int) -> Inside:
+    """Take one step, as `method.say` does, and return what the PLM was given and computed."""
+    plm = method.eval().plm
+    prompts, _ = method.prompt(contexts)
+    clozes = map(method.written_cloze, contexts)
+    sources = [method.source((c,) if c else own) for c, own in zip(clozes, contexts, strict=True)]
+    said = plm.generate(sources, prompts, limit)
+
+    # Go through the same tokens once more, with hooks that keep what each layer computes.
+    seen: dict[nn.Module, Tensor] = {}
+
+    def keep(module: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        attends = isinstance(module, Attention)
+        seen[module] = _padded_weights(module, *inputs) if attends else inputs[1].pad(output)
+
+    with ExitStack() as hooks:
+        for module in plm.modules():
+            if isinstance(module, Attention | Layer):
+                hooks.enter_context(module.register_forward_hook(keep))
+        memories = plm.encode(sources, prompts)
+        targets = [[plm.config.eos, plm.config.bos, *tokens] for tokens in said]
+        x, rows = embed(plm.tokens, targets, prompts.decoder)
+        plm.decoder(x, rows, sources=memories, prefixes=prompts.decoder_prefix)
+
+    def stacked(stack: Stack, block: str = "") -> Tensor:
+        return torch.stack([seen[layer.get_submodule(block)] for layer in stack.layers])
+
+    return Inside(
+        facts=list(map(method.tokenizer.decode, said)),
+        prompts=prompts,
+        encoder_mask=embed(plm.tokens, sources, prompts.encoder)[1].real,
+        decoder_mask=rows.real,
+        encoder_states=stacked(plm.encoder),
+        decoder_states=stacked(plm.decoder),
+        encoder_attention=stacked(plm.encoder, "attention"),
+        decoder_attention=stacked(plm.decoder, "attention"),
+        cross_attention=stacked(plm.decoder, "cross"),
+    )
+
+
+def _padded_weights(block: Attention, x: Tensor, rows: Rows, memory: Memory) -> Tensor:
+    """Recompute a block's attention weights, which the fused kernel never forms."""
+    queries = block.split_heads(rows.pad(block.query(x)))
+    weights = attention_weights(queries, memory.keys, block.visible(queries, memory))
+    return weights * rows.real[:, None, :, None]
 
 
 class Word(NamedTuple):
@@ -22,7 +90,7 @@ def slot_attention(method: ICap, context: tuple[str, ...]) -> Tensor:
     """Return the slots' mean attention to each position of the input: [layers, T]."""
     # Fused attention never forms the weights, so recompute them from the queries and keys.
     blocks = [block for block in method.prompter.modules() if isinstance(block, Attention)]
-    seen: dict[torch.nn.Module, Tensor] = {}
+    seen: dict[nn.Module, Tensor] = {}
     hooks = [
         linear.register_forward_hook(lambda module, _, output: seen.update({module: output}))
         for block in blocks
@@ -97,8 +165,8 @@ def describe_step(
     context = (question, *chain.facts[: j if chain.stops else 0])  # A single pass has one context.
     if isinstance(method, ICap):
         step["attended"] = most_attended(word_attention(method, context))
-    if cloze := method.written_prompt(context):
-        step["cloze"] = cloze
+    if cloze := method.written_cloze(context):
+        step["cloze"] = "<mask>".join(cloze)
     if nearest := nearest_words(method, context):
         step["nearest"] = nearest
     return step

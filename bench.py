@@ -244,7 +244,11 @@ def main(argv: list[str] | None = None) -> None:
     if args.random:
         warn_if_given(parser, args, "--random loads no model", "plm", "prompter")
     options = {"micro_batch": args.batch, "compile": args.compile}
-    with explained(), devices.start(args.device, args.dtype, **options) as machine:
+    advice = "Try a smaller --batch, or time one --work at a time."
+    with (
+        explained(out_of_memory=advice),
+        devices.start(args.device, args.dtype, **options) as machine,
+    ):
         result = measure(args, machine)
     note = (
         f"{result['dataset']}, {machine.device}, {machine.dtype}, {torch.get_num_threads()} "

@@ -67,6 +67,7 @@ def flat(settings: Settings) -> dict[str, Any]:
     """Return every setting by name. Two spellings of one folder get the same value."""
     values = {_key(name): value for name, value in asdict(settings).items()}
     del values["given"]
+    values |= {_key(name): value for name, value in values.pop("options").items()}
     for name, recipe in values.pop("recipes").items():
         values |= {_key(name, part): value for part, value in recipe.items()}
     for role in ("plm", "reader", "prompter"):
@@ -92,7 +93,8 @@ def taking(settings: Settings, other: Settings, keys: Iterable[str]) -> Settings
         name: replace(recipe, **values(other.recipes.get(name, recipe), name))
         for name, recipe in settings.recipes.items()
     }
-    return replace(settings, recipes=recipes, **values(other))
+    options = settings.options | {k: v for k, v in other.options.items() if _key(k) in keys}
+    return replace(settings, recipes=recipes, options=options, **values(other))
 
 
 def inputs(name: str, settings: Settings) -> set[str]:
@@ -122,6 +124,7 @@ def inputs(name: str, settings: Settings) -> set[str]:
         return keys.union(*(inputs(other, settings) for other in ("oracle", "recall", recalling)))
     row = Row.parse(name)
     method = row.method
+    keys |= set(map(_key, method.options))
     if issubclass(method, FineTuning) or method.has_prompter:
         keys |= _TUNING
     if method.has_prompter:

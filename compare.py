@@ -1,6 +1,7 @@
 """Paired differences, question by question: between the rows of a run, and between runs."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Any
@@ -9,6 +10,7 @@ import metrics
 from changes import changed_files, differing
 from errors import UserError, warn
 from results import COLUMNS, combine, markdown, question_scores, results, table
+from rows import Row
 from runs import Run
 
 _Scores = dict[str, dict[str, dict[object, float]]]  # row -> metric -> question -> score
@@ -84,6 +86,21 @@ class Arm:
     def __str__(self) -> str:
         return " + ".join(str(run.path) for run in self.runs)
 
+    def partners(self, base: "Arm") -> dict[str, str]:
+        """Pair each row with the base's row of the same name.
+
+        A method that the base lacks is paired with the base's first method, as `mine` with `icap`
+        and `mine-stopper` with `icap-stopper`.
+        """
+        known, pairs = _methods(base.scores), {}
+        for row in map(Row.parse, self.scores):
+            if str(row) in base.scores:
+                pairs[str(row)] = str(row)
+            elif known and row.recalls and row.training not in [*known, "unprompted"]:
+                same_kind = str(Row(known[0], row.kind))
+                pairs[str(row)] = same_kind if same_kind in base.scores else known[0]
+        return pairs
+
     def values(self, row: str, metric: str) -> list[float]:
         return list(self.scores[row][metric].values())
 
@@ -103,7 +120,11 @@ def arms(runs: list[Run]) -> list[Arm]:
             )
         for group in groups:
             alike = not _changed(group[0], run) and not _code_changed(group[0], run)
-            if alike and run.settings.training_seed not in _seeds(group):
+            if (
+                alike
+                and _scored(group[0]) == _scored(run)
+                and run.settings.training_seed not in _seeds(group)
+            ):
                 group.append(run)
                 break
         else:
@@ -115,6 +136,9 @@ def arms(runs: list[Run]) -> list[Arm]:
         changed, seeds = _changed(base, group[0]), [_seeds(groups[0]), _seeds(group)]
         if seeds[0] != seeds[1]:
             changed["--train-seed"] = [own if own[1:] else own[0] for own in seeds]
+        methods = [_methods(_scored(own)) for own in (base, group[0])]
+        if {*methods[1]} - {*methods[0]}:
+            changed["--method"] = methods
         found.append(Arm(group, _pooled(group), changed, _code_changed(base, group[0])))
     if unknown := [str(run.path) for run in runs if not run.sources]:
         warn(f"{', '.join(unknown)} recorded no source, so edits to the code cannot be listed")
@@ -125,9 +149,22 @@ def _seeds(runs: list[Run]) -> list[int]:
     return sorted(run.settings.training_seed for run in runs)
 
 
+def _scored(run: Run) -> dict[str, bool]:
+    """For each of the run's rows, tell whether it has answers. Repeats must agree in this."""
+    return {str(row): run.has_answers(str(row)) for row in run.rows()}
+
+
+def _methods(rows: Iterable[str]) -> list[str]:
+    """List the methods that recall for these rows, with iCAP first."""
+    names = dict.fromkeys(row.training for row in map(Row.parse, rows) if row.recalls)
+    return sorted((name for name in names if name != "unprompted"), key=lambda n: n != "icap")
+
+
 def _rows(arm: Arm, base: Arm) -> _Differences:
-    shared = [row for row in arm.scores if row in base.scores]
-    return {row: _minus(arm.scores[row], base.scores[row]) for row in shared}
+    return {
+        row if row == other else f"{row} - {other}": _minus(arm.scores[row], base.scores[other])
+        for row, other in arm.partners(base).items()
+    }
 
 
 def _comparison(every: list[Arm]) -> dict[str, Any]:
@@ -173,22 +210,24 @@ def section(arm: Arm, base: Arm) -> tuple[str, list[list[str]], list[str]]:
     what += [f"edited {name}" for name in arm.code_changed]
     heading = f"{arm}: {'; '.join(what) or 'the same'}"
     lines = [["row", "metric", "base", "this", "difference", "95% interval", "wins", "losses"]]
-    same, notes = [], []
-    for row, own in _rows(arm, base).items():
-        if not any(found["wins"] + found["losses"] for found in own.values()):
+    same, notes, partners, moved = [], [], arm.partners(base), []
+    for (name, own), (row, other) in zip(_rows(arm, base).items(), partners.items(), strict=True):
+        if row == other and not any(found["wins"] + found["losses"] for found in own.values()):
             same.append(row)
             continue
         for metric in headline(own):
-            means = (f"{metrics.percent(side.values(row, metric)):.1f}" for side in (base, arm))
-            lines.append([row, COLUMNS[metric], *means, *_cells(own[metric])])
-    if (base.runs[1:] or arm.runs[1:]) and lines[1:]:
-        row = min((line[0] for line in lines[1:]), key=lambda name: name == "unprompted")
-        metric = headline(arm.scores[row].keys() & base.scores[row].keys())[0]
-        old, new = (", ".join(f"{v:.1f}" for v in own.by_seed(row, metric)) for own in (base, arm))
-        notes.append(f"{COLUMNS[metric]} of {row} by seed: {old} in the base, {new} here.")
+            sides = base.values(other, metric), arm.values(row, metric)
+            means = (f"{metrics.percent(values):.1f}" for values in sides)
+            lines.append([name, COLUMNS[metric], *means, *_cells(own[metric])])
+            moved.append((name, row, metric))
+    if (base.runs[1:] or arm.runs[1:]) and moved:
+        name, row, metric = min(moved, key=lambda line: line[0] == "unprompted")
+        by_seed = base.by_seed(partners[row], metric), arm.by_seed(row, metric)
+        old, new = (", ".join(f"{value:.1f}" for value in own) for own in by_seed)
+        notes.append(f"{COLUMNS[metric]} of {name} by seed: {old} in the base, {new} here.")
     if same:
         notes.append(f"The same on every question: {', '.join(same)}.")
-    if lone := sorted(arm.scores.keys() ^ base.scores.keys()):
+    if lone := sorted({*arm.scores, *base.scores} - {*partners, *partners.values()}):
         notes.append(f"Only on one side: {', '.join(lone)}.")
     return heading, lines, notes
 

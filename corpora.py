@@ -151,8 +151,8 @@ def _looks_flat(example: Example) -> bool:
     return middle[-1].isalnum() and len(middle.split()) <= (4 if middle.islower() else 1)
 
 
-def read_examples(path: Path) -> list[Example]:
-    if not path.is_file():
+def read_examples(path: str | Path) -> list[Example]:
+    if not (path := Path(path)).is_file():
         raise UserError(
             f"{path} is missing. A dataset has train.jsonl, valid.jsonl and test.jsonl."
         )
@@ -190,8 +190,8 @@ def built_in(name: str) -> str | None:
     return None
 
 
-def load_split(name: str, split: str, data_dir: Path, seed: int) -> list[Example]:
-    name = built_in(name) or name
+def load_split(name: str | Path, split: str, data_dir: str | Path, seed: int) -> list[Example]:
+    name, data_dir = built_in(str(name)) or str(name), Path(data_dir)
     if name == "world":
         return build_world(seed)[split]
     if name in CORPORA:
@@ -239,14 +239,14 @@ def _extra_questions(pool: list[Example], dataset: Dataset, seed: int) -> list[E
 
 
 def load_dataset(
-    name: str,
-    data_dir: Path = Path("data"),
+    name: str | Path,
+    data_dir: str | Path = Path("data"),
     seed: int = 0,
     sizes: Sequence[int] = (0, 0, 0),
     extra: int = 0,
 ) -> Dataset:
     """Load "world", "2wiki", "r4c", "lot" or a folder. `sizes` slices the three splits."""
-    name = built_in(name) or name
+    name, data_dir = built_in(str(name)) or str(name), Path(data_dir)
     whole = {split: load_split(name, split, data_dir, seed) for split in SPLITS}
     splits = take(whole, sizes, seed)
     asked = {example.question.lower() for example in splits["train"]}

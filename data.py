@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from _support.citing import find_citation, with_citation
 from _support.moved import moved_names
 from _support.text import JOINER as JOINER
+from _support.text import listed
 
 SPLITS = ("train", "valid", "test")
 Item = TypeVar("Item")
@@ -58,6 +59,9 @@ class Example:
     hypernym: str = ""  # only in the LoT dataset: the right category, of those in the first fact
     origin: str = field(default="", compare=False)  # "FILE, line N", for error messages
     aliases: tuple[str, ...] = ()  # other answers that count as right
+
+    def __post_init__(self) -> None:
+        listed(self.facts, "an example's facts")
 
     @property
     def answers(self) -> tuple[str, ...]:
@@ -115,7 +119,7 @@ def reader_pairs(
     pairs = []
     for example, chain in zip(examples, chains, strict=True):
         target = with_citation(example.citation, example.answer) if cite else example.answer
-        pairs.append(Pair((example.question, *chain), target))
+        pairs.append(Pair((example.question, *listed(chain, "a chain")), target))
     return pairs
 
 

@@ -5,7 +5,7 @@ import urllib.request
 from http.client import HTTPException
 from pathlib import Path
 
-from errors import UserError, tell
+from errors import UserError, download_remedy, tell
 from files import atomic, read_text
 
 COMMIT = "26f0fbfc5eebe99524d8d773a17533eb1ee57b8d"
@@ -59,8 +59,9 @@ def _download(name: str, path: Path) -> None:
         with urllib.request.urlopen(url, timeout=60) as response:
             content = response.read()
     except (OSError, HTTPException) as error:
+        remedy = download_remedy(error, "Check the connection.")
         raise UserError(
-            f"could not download {url}: {error}. Check the connection, or save it as {path}."
+            f"could not download {url}: {error}. {remedy} You can also save the file as {path}."
         ) from None
     if hashlib.sha256(content).hexdigest() != SHA256[name]:
         raise UserError(f"{url} arrived with the wrong checksum and was not kept. Try again.")

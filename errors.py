@@ -31,8 +31,29 @@ def warn_if_given(
             warn(f"--{flag} has no effect: {why}")
 
 
+def download_remedy(error: BaseException | None, usual: str) -> str:
+    """Return the remedy for a bad certificate or for too many requests, or else the usual one."""
+    while error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return (
+                "The server's certificate could not be verified. Behind a proxy, set SSL_CERT_FILE "
+                "and REQUESTS_CA_BUNDLE to its certificate. On a Mac, run Python's "
+                "Install Certificates.command."
+            )
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if 429 in (status, getattr(error, "code", None)):
+            return (
+                "The server has had too many requests from this address. Wait a few minutes. "
+                "For a model, you can also set HF_TOKEN, or share one downloaded folder."
+            )
+        error = error.__cause__ or error.__context__
+    return usual
+
+
 @contextmanager
-def explained(interrupted: str = "Interrupted.") -> Iterator[None]:
+def explained(
+    interrupted: str = "Interrupted.", out_of_memory: str = "Close other programs."
+) -> Iterator[None]:
     """Wrap a command's main function. Any other exception is a bug and keeps its traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every console can show every name.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -52,7 +73,4 @@ def explained(interrupted: str = "Interrupted.") -> Iterator[None]:
         signs = ("out of memory", "can't allocate memory")
         if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in signs):
             raise
-        sys.exit(
-            "error: out of memory. Run the command again with a smaller --micro-batch: "
-            "the total batch stays the same, and training goes on from the last checkpoint."
-        )
+        sys.exit(f"error: out of memory. {out_of_memory}")

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 import metrics
 from _support.citing import split_citation
 from _support.moved import moved_names
+from _support.text import listed
 from data import Context, Dataset, Example, Pair, enhance_pairs
-from devices import CPU, Machine
+from devices import Machine
+from errors import UserError
 from prompter import Chain, Method
 from rows import KINDS, Scope
 
@@ -19,16 +21,26 @@ Chains = Sequence[Iterable[str]]  # for each question, a `Chain` or a list of fa
 
 
 def recall_chains(
-    method: Method, questions: list[str], scope: Scope, kind: str = "", machine: Machine = CPU
+    method: Method,
+    questions: list[str],
+    scope: Scope,
+    kind: str = "",
+    machine: Machine | None = None,
 ) -> list[Chain]:
     """Recall a fixed number of facts, unless `kind` is "stopper", "reask" or "single"."""
-    recall = KINDS[kind].recall
-    method.to(machine.device).eval()
+    for number, question in enumerate(listed(questions, "the questions"), 1):
+        if not method.fits((question,)):
+            raise UserError(f"question {number} is too long for this method's models")
+    recall, machine = KINDS[kind].recall, _ready(method, machine)
     return machine.map(lambda batch: recall(method, batch, scope), questions, "recall")
 
 
 def read_answers(
-    reader: Method, questions: list[str], chains: Chains, scope: Scope, machine: Machine = CPU
+    reader: Method,
+    questions: list[str],
+    chains: Chains,
+    scope: Scope,
+    machine: Machine | None = None,
 ) -> list[str]:
     """Give the reader each question with its chain, and return the answers."""
     return [answer for _, answer in _read(reader, questions, chains, scope, machine)]
@@ -41,7 +53,7 @@ def score(examples: list[Example], chains: Chains, answers: Sequence[str] = ()) 
     return {metric: metrics.percent(values) for metric, values in scores.items()}
 
 
-def knowledge(dataset: Dataset, scope: Scope, machine: Machine = CPU) -> dict[str, bool]:
+def knowledge(dataset: Dataset, scope: Scope, machine: Machine | None = None) -> dict[str, bool]:
     """For each fact, tell whether the PLM completes its cloze exactly, with no prompt."""
     unprompted = scope.unprompted()
     mask = "items" if unprompted.settings.mask == "items" else "object"  # one cloze for each fact
@@ -52,7 +64,9 @@ def knowledge(dataset: Dataset, scope: Scope, machine: Machine = CPU) -> dict[st
     return {probe.target: text == probe.target for probe, text in zip(probes, said, strict=True)}
 
 
-def validate(method: Method, pairs: Sequence[Pair], machine: Machine) -> tuple[float, float]:
+def validate(
+    method: Method, pairs: Sequence[Pair], machine: Machine | None = None
+) -> tuple[float, float]:
     """Return the share of targets that greedy decoding would get right, and the loss per token."""
 
     def check(piece: list[Pair]) -> list[tuple[bool, float, int]]:
@@ -61,27 +75,35 @@ def validate(method: Method, pairs: Sequence[Pair], machine: Machine) -> tuple[f
         share = loss.item() / len(piece)
         return [(bool(own.all()), share, len(own)) for own in by_pair]
 
-    method.eval()
+    was_training, machine = method.training, _ready(method, machine)
     exact, loss, tokens = map(sum, zip(*machine.map(check, pairs), strict=True))
-    method.train()
+    method.train(was_training)
     return exact / len(pairs), loss / tokens
 
 
 def _say(
-    method: Method, contexts: list[Context], limit: int, machine: Machine, label: str
+    method: Method, contexts: list[Context], limit: int, machine: Machine | None, label: str
 ) -> list[str]:
-    say = partial(method.to(machine.device).eval().say, limit=limit)
-    return [text for text, _ in machine.map(say, contexts, label)]
+    say = partial(method.say, limit=limit)
+    return [text for text, _ in _ready(method, machine).map(say, contexts, label)]
+
+
+def _ready(method: Method, machine: Machine | None) -> Machine:
+    """Switch dropout off and return the machine. If none is given, the method stays where it is."""
+    machine = machine or Machine(method.plm.logit_bias.device)
+    method.to(machine.device).eval()
+    return machine
 
 
 # The paper ends here. The rest is ours.
 
 
 def _read(
-    reader: Method, questions: list[str], chains: Chains, scope: Scope, machine: Machine
+    reader: Method, questions: list[str], chains: Chains, scope: Scope, machine: Machine | None
 ) -> list[tuple[str, str]]:
     """Return each answer after its citation, which is empty unless the reader learnt to cite."""
-    contexts: list[Context] = [(q, *chain) for q, chain in zip(questions, chains, strict=True)]
+    pairs = zip(listed(questions, "the questions"), chains, strict=True)
+    contexts: list[Context] = [(question, *listed(chain, "a chain")) for question, chain in pairs]
     if not reader.settings.cite:
         return [("", text) for text in _say(reader, contexts, scope.limit, machine, "answer")]
     return list(map(split_citation, _say(reader, contexts, 2 * scope.limit, machine, "answer")))

@@ -36,6 +36,7 @@ _RECIPES = """--NAME-lr X             the peak learning rate
 --NAME-batch N          the number of pairs in one update
 --NAME-lengths LE LD    the number of encoder and of decoder prompts
 """
+_TAKEN = ("base", "all_rows", "saving_share", "recipes", "given", "options")  # No option has these.
 # --help shows these flags, and --help-all shows the others too.
 _COMMON = """help help_all dataset out base seed train_seed preset method estimate sizes plm device
 micro_batch""".split()
@@ -91,6 +92,7 @@ def _parser(explain_all: bool = False) -> argparse.ArgumentParser:
     add("--compile", action="store_true", help="train with torch.compile")
     add("--micro-batch", type=_POSITIVE, metavar="N", help="put N pairs on the device at a time")
     add("--checkpoint-seconds", type=_REAL, help="save this often (default: 180, or less often)")
+    _add_option_flags(parser)
     if not explain_all:
         for group in parser._action_groups:
             group.description = None
@@ -172,6 +174,30 @@ def _add_recipe_flags(parser: argparse.ArgumentParser) -> None:
             add(f"--{name}-lengths", type=_COUNT, nargs=2)
 
 
+def _option_defaults() -> dict[str, Any]:
+    """Collect the hyperparameters that the methods declare. Two methods may share one."""
+    defaults: dict[str, Any] = {}
+    for method in METHODS.values():
+        for name, default in method.options.items():
+            if defaults.setdefault(name, default) != default:
+                raise UserError(
+                    f"two methods give the option {name} different defaults. Rename one."
+                )
+    return defaults
+
+
+def _add_option_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the methods' own options").add_argument
+    for name, default in _option_defaults().items():
+        flag, kind = "--" + name.replace("_", "-"), type(default)
+        if flag in parser._option_string_actions or name in _TAKEN:
+            raise UserError(f"a method has the option {name}, but that name is taken. Rename it.")
+        if kind not in (bool, int, float, str):
+            raise UserError(f"the default of the option {name} must be a number, text or a bool")
+        how: Any = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
+        add(flag, **how, help=f"default: {default}".replace("%", "%%"))
+
+
 def _given(args: argparse.Namespace, kind: type, prefix: str = "") -> dict[str, Any]:
     """Return the fields of a dataclass that were set by flags."""
     values = {f.name: getattr(args, prefix + f.name, None) for f in fields(kind)}
@@ -219,7 +245,10 @@ def _defaults(args: argparse.Namespace) -> Settings:
 
 def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
     values, recipes = _given(args, Settings), {}
-    given = {name: f"no-{name}" if value is False else name for name, value in values.items()}
+    options = {name: getattr(args, name.replace("-", "_")) for name in _option_defaults()}
+    options = {name: value for name, value in options.items() if value is not None}
+    given = {k: f"no-{k}" if value is False else k for k, value in (values | options).items()}
+    values["options"] = _option_defaults() | defaults.options | options
     for name in _trainings():
         own: dict[str, Any] = {}
         # `prefix-single` takes --prefix-lr, unless --prefix-single-lr is given too.
@@ -335,6 +364,7 @@ def command_of(run: Run) -> str:
     defaults = preset(settings.preset, settings.dataset)
     recipes = {name: defaults.recipe(name) for name in settings.recipes}
     defaults = replace(defaults, recipes=recipes, dataset=settings.dataset, reader=settings.plm)
+    defaults = replace(defaults, options=dict.fromkeys(settings.options) | _option_defaults())
     changed = {key: new for key, (_, new) in differing(defaults, settings).items()}
     changed |= {
         key: getattr(settings, key) for key in changed.keys() & {"plm", "reader", "prompter"}

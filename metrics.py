@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from _support.moved import moved_names
-from _support.text import tidy
+from _support.text import listed, tidy
 from data import Example, Splits
 
 Prediction = dict[str, Any]  # The keys are "question", "recalled" and perhaps "answer".
@@ -63,8 +63,9 @@ def scoring_of(example: Example) -> Scoring:
 def as_predictions(
     questions: Sequence[str], chains: Iterable[Iterable[str]], answers: Sequence[str] = ()
 ) -> list[Prediction]:
-    records = [{"question": q, "recalled": list(c)} for q, c in zip(questions, chains, strict=True)]
-    if not answers:
+    pairs = zip(listed(questions, "the questions"), chains, strict=True)
+    records = [{"question": q, "recalled": listed(chain, "a chain")} for q, chain in pairs]
+    if not listed(answers, "the answers"):
         return records
     return [record | {"answer": answer} for record, answer in zip(records, answers, strict=True)]
 

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from errors import UserError
 from fast_ops import Linear, attend, fused_is_faster, linear, send
 
 Ids = list[list[int]]  # one list of token ids for each sequence
@@ -151,15 +152,18 @@ class Attention(nn.Module):
             real = F.pad(real, (prefix.shape[1], 0), value=True)
         return Memory(self.split_heads(keys), self.split_heads(values), real)
 
+    def visible(self, queries: Tensor, memory: Memory) -> Tensor:
+        """Tell which keys each query may see: no padding and, in a decoder, no later token."""
+        if not self.causal:
+            return memory.real[:, None, None, :]
+        # The T queries belong to the last T of the S keys. A prefix or a cache comes first.
+        # Padding is on the right, so no real token can see it.
+        T, S = queries.shape[2], memory.keys.shape[2]
+        return memory.real.new_ones(T, S).tril(S - T)
+
     def forward(self, x: Tensor, rows: Rows, memory: Memory) -> Tensor:
         queries = self.split_heads(rows.pad(self.query(x)))
-        if self.causal:
-            # The T queries belong to the last T of the S keys. A prefix or a cache comes first.
-            # Padding is on the right, so no real token can see it.
-            T, S = queries.shape[2], memory.keys.shape[2]
-            visible = memory.real.new_ones(T, S).tril(S - T)
-        else:
-            visible = memory.real[:, None, None, :]
+        visible = self.visible(queries, memory)
         dropout = self.dropout if self.training else 0.0
         if fused_is_faster(queries):  # One kernel can do the two lines under `else`.
             mixed = attend(queries, memory.keys, memory.values, visible, dropout)
@@ -213,7 +217,7 @@ class Stack(nn.Module):
 
     def __init__(self, config: Config, decoder: bool = False) -> None:
         super().__init__()
-        self.first_position = config.first_position
+        self.first_position, self.longest = config.first_position, config.positions
         self.positions = nn.Embedding(config.first_position + config.positions, config.width)
         self.norm = nn.LayerNorm(config.width, config.eps)
         self.drop = nn.Dropout(config.dropout)
@@ -231,6 +235,8 @@ class Stack(nn.Module):
         caches: list[Cache] | None = None,
         keep: Tensor | None = None,
     ) -> Tensor:
+        if (length := start + rows.real.shape[1]) > self.longest:
+            raise UserError(f"an input has {length} tokens, but the model reads {self.longest}")
         positions = send(rows.columns + self.first_position + start, x.device)
         x = self.drop(self.norm(x + self.positions(positions)))
         for i, layer in enumerate(self.layers):

@@ -97,7 +97,8 @@ def _started(run: Run) -> list[str]:
 def _continuing(run: Run, settings: Settings, dataset: Dataset) -> Settings:
     """Return the settings to go on with. Refuse a change that saved work depends on."""
     old = run.settings
-    settings = _keeping_defaults(run, replace(settings, recipes=old.recipes | settings.recipes))
+    recipes, options = old.recipes | settings.recipes, old.options | settings.options
+    settings = _keeping_defaults(run, replace(settings, recipes=recipes, options=options))
     if differences := conflicts(_started(run), old, settings) or _changed_data(run, dataset):
         raise UserError(
             f"{run.path} is a different run: {'; '.join(differences)}. "

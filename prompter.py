@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from _support.moved import moved_names
 from _support.parts import Parts as Parts
 from _support.parts import build_parts as build_parts
-from _support.text import split_chains
+from _support.text import listed, split_chains
 from _support.traits import Traits
 from data import Cloze, Context, Pair, Triple, parse_triple
 from fast_ops import send
@@ -32,7 +32,7 @@ class Method(Traits):
         super().__init__()
         self.plm = parts.plm.requires_grad_(False)
         self.tokenizer, self.settings = parts.tokenizer, parts.settings
-        self.lengths = parts.lengths  # (Le, Ld)
+        self.lengths = parts.lengths_for(type(self), METHODS)  # (Le, Ld)
 
     def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
         """Return the prompts for these contexts, and the stopper's logits [B, 2] if it has any."""
@@ -146,7 +146,7 @@ def recall(
     revise: Callable[[list[str]], list[str]] | None = None,
 ) -> list[Chain]:
     """Iterative prompting. Recall up to `steps` facts, of at most `limit` tokens each."""
-    chains = [Chain() for _ in questions]
+    chains = [Chain() for _ in listed(questions, "the questions")]
     # At first, each context is just the question. A chain that has ended loses its entry here.
     contexts: dict[int, Context] = {i: (question,) for i, question in enumerate(questions)}
     for _ in range(steps):
@@ -171,7 +171,7 @@ def recall_at_once(
     method: Method, questions: list[str], limit: int, taught: Iterable[str] = ()
 ) -> list[Chain]:
     """The paper's non-iterative setting: the PLM says the whole chain in a single pass."""
-    said = method.say([(question,) for question in questions], limit)
+    said = method.say([(question,) for question in listed(questions, "the questions")], limit)
     chains = [Chain(facts) for facts in split_chains([text for text, _ in said], taught)]
     for question, chain in zip(questions, chains, strict=True):
         while chain.facts and not method.fits((question, *chain.facts)):
@@ -280,9 +280,8 @@ class Pointer(Method):
         said = super().say([(cloze,) for cloze in clozes], limit)
         return [(fact, stop) for (fact, _), stop in zip(said, stops, strict=True)]
 
-    def written_prompt(self, context: Context) -> str:
-        cloze, _ = self.point([context])[0]
-        return "<mask>".join(cloze)
+    def written_cloze(self, context: Context) -> Cloze | None:
+        return self.point([context])[0][0]
 
     def fits(self, context: Context) -> bool:
         length = len(self.prompter_tokenizer.join(context))

@@ -146,8 +146,9 @@ def _picture(method: Method, question: str, facts: list[str]) -> list[Html]:
     for step, fact in enumerate(facts):
         context = (question, *facts[:step])
         inside = _layers(method, context) if isinstance(method, ICap) else []
-        if cloze := method.written_prompt(context):
-            inside.append(tag("div", tag("small", "asked"), tag("div", cloze), class_="layer"))
+        if cloze := method.written_cloze(context):
+            asked = tag("div", "<mask>".join(cloze))
+            inside.append(tag("div", tag("small", "asked"), asked, class_="layer"))
         if nearest := nearest_words(method, context):
             words = " · ".join(f"{word} {cosine:.2f}" for word, cosine in nearest)
             inside.append(tag("div", tag("small", "nearest"), tag("div", words), class_="layer"))
@@ -254,35 +255,60 @@ def _axis(every: list[Arm]) -> tuple[str | None, list[tuple[str, Arm]]]:
     return flag, [(spelt(value), arm) for value, arm in values]
 
 
+def _plotted_rows(every: list[Arm], wanted: str | None) -> list[str]:
+    """Choose the row to plot for each side. A new method stands beside the base's method."""
+    base, choices = every[0], []
+    for row in base.scores:
+        paired = [[r for r, other in arm.partners(base).items() if other == row] for arm in every]
+        if all(paired):
+            # Prefer the row that was asked for, and after that a method that the base lacks.
+            choices.append([min(own, key=lambda r: (r != wanted, r == row)) for own in paired])
+    if not (found := [rows for rows in choices if wanted in [*rows, None]]):
+        names = dict.fromkeys(row for rows in choices for row in rows)
+        raise UserError(f"--row must be one that the runs can be compared on: {', '.join(names)}")
+
+    def dullness(rows: list[str]) -> tuple[bool, ...]:
+        scores = [arm.scores[row] for arm, row in zip(every, rows, strict=True)]
+        return len(set(rows)) == 1, all(own == scores[0] for own in scores), "unprompted" in rows
+
+    return min(found, key=dullness)
+
+
 def sweep(runs: list[Run], row: str | None = None) -> str:
     """Return the page that compares several runs."""
     base, *others = every = arms(runs)
-    rows = [name for name in base.scores if all(name in arm.scores for arm in others)]
-    if row not in [*rows, None] or not rows:
-        raise UserError(f"--row must be one that all of the runs have: {', '.join(rows)}")
-    moved = [name for name in rows if any(arm.scores[name] != base.scores[name] for arm in others)]
-    row = row or min(moved or rows, key=lambda name: name == "unprompted")
+    rows = _plotted_rows(every, row)
     flag, labelled = _axis(every)
+    if len(names := dict.fromkeys(rows)) > 1 and flag in (None, "--method"):
+        labelled = [(f"{i + 1} {rows[i]}", arm) for i, arm in enumerate(every)]
+        flag = None
     coloured = [(colour, *pair) for colour, pair in zip(cycle(COLOURS), labelled, strict=False)]
 
     key = [
         tag("div", tag("span", "■ ", style=f"color: {colour}"), f"{flag or 'run'} {label}: {arm}")
         for colour, label, arm in coloured
     ]
-    plots = []
-    for metric in headline(set.intersection(*(set(arm.scores[row]) for arm in every))):
+    plots, title = [], " and ".join(names)
+    available = (set(arm.scores[own]) for arm, own in zip(every, rows, strict=True))
+    for metric in headline(set.intersection(*available)):
         dots = []
         for colour, label, arm in coloured:
-            values = arm.values(row, metric)
+            own = rows[every.index(arm)]
+            values = arm.values(own, metric)
             mean, margin = metrics.percent(values), metrics.interval(values)
-            dots.append(pages.Dot(colour, label, mean, margin, arm.by_seed(row, metric)))
-        caption = f"{COLUMNS[metric]} of {row} by {flag or 'run'}, with 95% intervals"
+            dots.append(pages.Dot(colour, label, mean, margin, arm.by_seed(own, metric)))
+        caption = f"{COLUMNS[metric]} of {title} by {flag or 'run'}, with 95% intervals"
         plots.append(pages.intervals(caption, dots, joined=bool(flag)))
-    logs = [(colour, _losses(run)) for colour, _, arm in coloured for run in arm.runs]
-    for name in (Row.parse(row).training, "enhance"):
-        lines = [(colour, _points(log[name], "loss")) for colour, log in logs if name in log]
-        if lines and (name != "enhance" or any(line[1] != lines[0][1] for line in lines)):
-            plots.append(pages.curves(f"Training loss of {name}", list(lines)))
+    methods, plms = [], []
+    for colour, _, arm in coloured:
+        for log in map(_losses, arm.runs):
+            entries = log.get(Row.parse(rows[every.index(arm)]).training)
+            methods += [(colour, _points(entries, "loss"))] if entries else []
+            plms += [(colour, _points(log["enhance"], "loss"))] if "enhance" in log else []
+    if methods:
+        plots.append(pages.curves(f"Training loss of {title}", list(methods)))
+    if any(points != plms[0][1] for _, points in plms):
+        plots.append(pages.curves("Training loss of enhance", list(plms)))
 
     body = [*key, tag("p", "A ring is a single training seed." * any(a.runs[1:] for a in every))]
     body += [tag("div", *plots, class_="grid wide")]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from _support.text import listed
 from data import Context, Dataset, Example, Pair, parse_triple, single_pass_pairs, step_pairs
 from prompter import METHODS, Chain, FineTuning, Method, Parts, recall, recall_at_once
 from settings import Settings
@@ -58,6 +59,7 @@ def reask(
     better on the cloze, which is the form in which it memorised the fact. Facts in `keep` stay as
     they are.
     """
+    facts, relations = listed(facts, "the facts"), listed(relations, "the relations")
     triples = [None if fact in keep else parse_triple(fact, relations) for fact in facts]
     clozes: list[Context] = [(triple.clozes[-1],) for triple in triples if triple]
     answers = iter(unprompted.say(clozes, limit) if clozes else [])

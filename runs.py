@@ -27,7 +27,8 @@ from settings import ROUNDS, SCRATCH, Recipe, Settings
 from tokenizer import Tokenizer
 from weights import KINDS, copy_tensors, load_config, read_tensors, write_tensors
 
-FORMAT = 2  # Format 1 lacks the fields of `Run` that come after `trained`.
+# Format 2 lacks `Settings.options`. Format 1 also lacks the fields of `Run` after `trained`.
+FORMAT = 3
 
 
 def method_class(name: str) -> type[Method]:
@@ -206,7 +207,7 @@ class Run:
             Tokenizer.load(self.path / "plm"),
             self.settings,
             recipe.lengths if recipe else (0, 0),
-            lambda: self._prompter(pretrained),
+            partial(self._prompter, pretrained),
             self.relations,
         )
 

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+from errors import UserError
 
 SCRATCH = "scratch"  # A model of this name has random weights and one token for each word.
 ROUNDS = ("enhance", "respell", "scatter")  # Enhancement runs the rounds that are on, in order.
@@ -62,6 +65,8 @@ class Settings:
     clip_apart: bool = False
     # This maps each setting that came from a flag to that flag. It is None if that is not known.
     given: dict[str, str] | None = field(default=None, compare=False)
+    # These are the hyperparameters that methods declare for themselves, in `Method.options`.
+    options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def training_seed(self) -> int:
@@ -75,7 +80,10 @@ class Settings:
         method on `icap`.
         """
         keys = (name, name.rpartition("-")[0], "enhance" if name in ROUNDS else "icap")
-        return next(self.recipes[key] for key in keys if key in self.recipes)
+        for key in keys:
+            if key in self.recipes:
+                return self.recipes[key]
+        raise UserError(f"the settings have no recipe for {name}. Start from a preset's settings.")
 
     @property
     def rounds(self) -> list[str]:
@@ -89,12 +97,13 @@ TINY = Settings(
     recipes={
         "enhance": Recipe(3e-3, 80, 64, (0, 2), min_steps=1000),
         "respell": Recipe(1e-3, 10, 64),
-        "icap": Recipe(1.5e-3, 4, 32, (6, 2), min_steps=400),
-        "prompt": Recipe(0.25, 5, 32, (6, 2), min_steps=400),
-        "prefix": Recipe(0.25, 5, 32, (10, 10), min_steps=400),
-        "finetune": Recipe(2e-4, 5, 32, min_steps=400),
+        # With a lower rate or fewer epochs, some seeds are still on a plateau when the rate decays.
+        "icap": Recipe(3e-3, 6, 32, (6, 2), min_steps=400),
+        "prompt": Recipe(0.25, 6, 32, (6, 2), min_steps=400),
+        "prefix": Recipe(0.25, 6, 32, (10, 10), min_steps=400),
+        "finetune": Recipe(2e-4, 6, 32, min_steps=400),
         "pointer": Recipe(1.5e-3, 4, 32, min_steps=400),
-        "qa": Recipe(2e-4, 5, 32, min_steps=400),
+        "qa": Recipe(2e-4, 6, 32, min_steps=400),
         "oracle": Recipe(1e-3, 2, 32, min_steps=180),
         "reader": Recipe(1e-3, 1, 32, min_steps=90),
     },
@@ -106,7 +115,7 @@ _TINY_ON_REAL_NAMES = replace(
     swap_names=True,
     recipes={
         name: replace(recipe, min_steps=_MIN_STEPS.get(name, 800))
-        for name, recipe in TINY.recipes.items()
+        for name, recipe in (TINY.recipes | {"icap": Recipe(1.5e-3, 6, 32, (6, 2))}).items()
     },
 )
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import regex
 import tokenizers
 
+from _support.text import listed
 from data import Cloze, Context
 from errors import UserError
 from files import read_json, read_text, write_json, write_text
@@ -20,6 +21,7 @@ from weights import find
 
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 _BERT_SPECIALS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
+_ROLES = ["bos_token", "pad_token", "eos_token", "unk_token", "mask_token"]  # in the same order
 _SCRIPTS = """Han Hiragana Katakana Bopomofo Yi Thai Lao Khmer Myanmar Tai_Tham Tai_Le New_Tai_Lue
 Javanese Balinese"""  # These scripts are written without spaces.
 _UNSPACED = "".join(rf"\p{{{script}}}" for script in _SCRIPTS.split())
@@ -28,6 +30,12 @@ _UNSPACED = "".join(rf"\p{{{script}}}" for script in _SCRIPTS.split())
 WORD = rf" ?(?:(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}_])+|\S)|\s"
 _SHOWN_WORD = rf"[^\s{_UNSPACED}]+|\X(?<!\s)"  # For display, a word keeps its punctuation.
 _LONGEST_SPAN = 25  # The pointer's subject has at most this many words and signs.
+
+_FOR_TRANSFORMERS: dict[str, Any] = {
+    "tokenizer_class": "PreTrainedTokenizerFast",  # BART's own class would ignore our vocabulary.
+    "model_input_names": ["input_ids", "attention_mask"],
+    "clean_up_tokenization_spaces": False,
+}
 
 
 class _Located(NamedTuple):
@@ -61,6 +69,7 @@ class Tokenizer:
             raise UserError(f"the tokenizer lacks one of the special tokens {bos} {eos} {mask}")
         self.bos, self.eos, self.mask = ids[bos], ids[eos], ids[mask]
         self._unknown = ids.get(unknown)
+        self._specials = dict(zip(_ROLES, _BERT_SPECIALS if bert else SPECIALS, strict=True))
         self.separator = [self.eos] if bert else [self.eos, self.eos]
         self._seen: dict[str, list[int]] = {}
         self._spellings: dict[str, str] = {}
@@ -88,21 +97,41 @@ class Tokenizer:
     def from_words(texts: Iterable[str]) -> "Tokenizer":
         """Build a tokenizer with one token for each word of these texts."""
         split = regex.compile(WORD).findall
+        texts = listed(texts, "the texts")
         words = {word for text in texts if text.strip() for word in split(" " + text.lstrip())}
         vocabulary = {word: i for i, word in enumerate(SPECIALS + sorted(words))}
         strip = {"type": "Strip", "strip_left": True, "strip_right": False}
         prepend = {"type": "Prepend", "prepend": " "}
+        unprepend = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
         pattern = {"pattern": {"Regex": WORD}, "behavior": "Isolated", "invert": False}
         description = _describe(
             {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"},
             normalizer={"type": "Sequence", "normalizers": [strip, prepend]},
             pre_tokenizer={"type": "Split", **pattern},
-            decoder={"type": "Fuse"},
+            decoder={"type": "Sequence", "decoders": [{"type": "Fuse"}, unprepend]},
         )
         return Tokenizer(tokenizers.Tokenizer.from_str(description), description)
 
-    def save(self, folder: Path) -> None:
-        write_text(folder / "tokenizer.json", self._description)
+    def __getstate__(self) -> tuple[str, dict[str, str]]:
+        """Pickle the description, because not every release of `tokenizers` can pickle its own."""
+        return self._description, self._spellings
+
+    def __setstate__(self, state: tuple[str, dict[str, str]]) -> None:
+        Tokenizer.__init__(self, tokenizers.Tokenizer.from_str(state[0]), state[0])
+        self._spellings = state[1]
+
+    def save(self, folder: str | Path) -> None:
+        """Write the files with which `transformers.AutoTokenizer` encodes a text as `join` does."""
+        folder, description = Path(folder), json.loads(self._description)
+        specials = self._specials
+        ends = {"cls": [specials["bos_token"], self.bos], "sep": [specials["eos_token"], self.eos]}
+        if not description.get("post_processor"):
+            description["post_processor"] = {"type": "BertProcessing", **ends}
+        added = {token["content"]: token for token in description["added_tokens"]}
+        added[specials["mask_token"]]["lstrip"] = True
+        write_text(folder / "tokenizer.json", json.dumps(description, ensure_ascii=False))
+        config = {role: token for role, token in specials.items() if token in added}
+        write_json(folder / "tokenizer_config.json", config | _FOR_TRANSFORMERS)
         (folder / "spellings.json").unlink(missing_ok=True)
         if self._spellings:
             write_json(folder / "spellings.json", self._spellings)
@@ -151,6 +180,8 @@ class Tokenizer:
 
     def join(self, context: Context) -> list[int]:
         """Encode a context as `<s> part </s></s> part </s>`."""
+        if isinstance(context, str | Cloze):
+            raise UserError(f"a context must be a tuple of parts, such as ({context!r},)")
         ids = [self.bos]
         for i, part in enumerate(context):
             if i:

@@ -31,6 +31,8 @@ from rows import KINDS, Row, recipe_of
 from settings import Recipe
 
 WARM_UP = 0.06  # The learning rate rises during this share of the steps.
+# With PyTorch's 65,536, a pretrained model's first updates overflow in float16 and are skipped.
+_FIRST_LOSS_SCALE = 128.0
 
 
 def optimise(
@@ -101,7 +103,8 @@ def build_optimizer(
         separate = apart and name.startswith(("projection.", "stopper."))
         if parameter.requires_grad:
             groups.setdefault(name.partition(".")[0] if separate else "", []).append(parameter)
-    scaler = torch.GradScaler(machine.device.type, enabled=machine.dtype == torch.float16)
+    fp16 = machine.dtype == torch.float16
+    scaler = torch.GradScaler(machine.device.type, _FIRST_LOSS_SCALE, enabled=fp16)
     parameters = [{"params": group} for group in groups.values()]
     return torch.optim.AdamW(parameters, weight_decay=0.0, fused=True), scaler
 
@@ -114,7 +117,7 @@ def enhance_plm(
     pairs = data.enhance_pairs(dataset.clozes, settings.mask)
     # The paper has one round of plain fine-tuning. `filler.py` has our rounds with noise.
     for name, tuning in rounds(settings).items():
-        recipe = settings.recipes[name]
+        recipe = settings.recipe(name)
         method = tuning(replace(parts, lengths=recipe.lengths), dataset)
         optimise(name, method, recipe, pairs, (), machine, journal)
     # The paper's two controls erase the PLM's knowledge, to show that the facts come from there.
@@ -150,7 +153,7 @@ def train_reader(
 ) -> Method:
     """Train a copy of the BART in `parts` to answer, given the "train" and "valid" chains."""
     name, parts = Row.parse(row).reader, replace(parts, plm=deepcopy(parts.plm))
-    reader, recipe = FineTuning(parts), parts.settings.recipes[recipe_of(name)]
+    reader, recipe = FineTuning(parts), parts.settings.recipe(recipe_of(name))
     pairs_of = partial(data.reader_pairs, cite=parts.settings.cite)
     train, valid = (pairs_of(dataset.splits[s], chains[s]) for s in ("train", "valid"))
     if row == "oracle":  # The oracle reads gold chains, which the extra questions have too.

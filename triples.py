@@ -83,9 +83,9 @@ def _unheaded_columns(path: Path, lines: list[_Line]) -> list[int]:
     return used
 
 
-def read_triples(path: Path) -> list[Triple]:
+def read_triples(path: str | Path) -> list[Triple]:
     """Read a table's facts, each of them once, in the file's order."""
-    lines = _table(path)
+    lines = _table(path := Path(path))
     if headers := [i for i, (_, cells) in enumerate(lines[:20]) if _header(cells)]:
         top, columns = headers[0], _header(lines[headers[0]][1])
         body = [line for line in lines[top:] if line[1] != lines[top][1]]

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from errors import UserError
+from errors import UserError, download_remedy
 from files import atomic, read_json, write_json
 from model import Bart, Config, Encoder
 
@@ -90,6 +90,7 @@ ENCODER_FIELDS = {
 def find(name: str | Path, *filenames: str) -> Path:
     """Return the first of these files that the folder or the hub repository has."""
     cause = "the folder has no such file"
+    remedy = "Check the name and the connection, or give a folder that holds the model's files."
     for filename in filenames:
         if isinstance(name, Path) or Path(name).is_dir():
             if Path(name, filename).is_file():
@@ -97,17 +98,15 @@ def find(name: str | Path, *filenames: str) -> Path:
             continue
         try:
             return Path(hf_hub_download(name, filename))
-        except (EntryNotFoundError, HfHubHTTPError, HFValidationError):
+        except (EntryNotFoundError, HfHubHTTPError, HFValidationError) as error:
             cause = "it is not a folder, and the hub does not have it or cannot be reached"
+            remedy = download_remedy(error, remedy)
         except Exception as error:  # The type depends on the hub's HTTP library, which varies.
+            usual = "Check the connection and the free space, and run the command again."
             raise UserError(
-                f"could not download {filename} of {name}: {error}. "
-                "Check the connection and the free space, and run the command again."
+                f"could not download {filename} of {name}: {error}. {download_remedy(error, usual)}"
             ) from None
-    raise UserError(
-        f"no {' or '.join(filenames)} for the model {name}: {cause}. Check the name and the "
-        "connection, or give a folder that holds the model's files."
-    )
+    raise UserError(f"no {' or '.join(filenames)} for the model {name}: {cause}. {remedy}")
 
 
 def _fixed(config: Config) -> dict[str, Any]:
@@ -148,7 +147,7 @@ def load_config(name: str | Path, kinds: tuple[str, ...]) -> Config:
     return config
 
 
-def save_config(config: Config, folder: Path) -> None:
+def save_config(config: Config, folder: str | Path) -> None:
     fields = BART_FIELDS if config.kind == "bart" else ENCODER_FIELDS
     theirs = {
         "model_type": config.kind,
@@ -157,7 +156,12 @@ def save_config(config: Config, folder: Path) -> None:
         **{key: getattr(config, field) for field, key in fields.items()},
         **_fixed(config),
     }
-    write_json(folder / "config.json", theirs)
+    write_json(Path(folder, "config.json"), theirs)
+    if config.kind == "bart":  # These make `transformers` generate as `Bart.generate` does.
+        generation = dict.fromkeys(["decoder_start_token_id", "eos_token_id"], config.eos)
+        generation |= {"pad_token_id": config.eos, "forced_bos_token_id": config.bos}
+        generation["max_length"] = config.positions
+        write_json(Path(folder, "generation_config.json"), generation)
 
 
 def read_tensors(path: Path) -> Any:
@@ -175,7 +179,12 @@ def read_tensors(path: Path) -> Any:
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     with atomic(path) as partial:
         on_host = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+        # safetensors makes a file that only its owner can read, so we restore the usual mode.
+        partial.unlink(missing_ok=True)
+        partial.touch()
+        usual = partial.stat().st_mode
         save_file(on_host, partial, metadata={"format": "pt"})
+        partial.chmod(usual)
 
 
 @torch.no_grad()
@@ -238,10 +247,10 @@ def load_model(model_class: type[Model], config: Config, name: str | Path) -> Mo
     return model.eval()
 
 
-def save_bart(model: Bart, folder: Path) -> None:
+def save_bart(model: Bart, folder: str | Path) -> None:
     save_config(model.config, folder)
     tensors = {
         key if key == "final_logits_bias" else f"model.{key}": tensor
         for key, tensor in under_their_names(model).items()
     }
-    write_tensors(folder / "model.safetensors", tensors)
+    write_tensors(Path(folder, "model.safetensors"), tensors)

@@ -4,11 +4,20 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import TypeVar
 
 from errors import UserError
 
 JOINER = "; "  # It stands between the facts of a single pass, and after a citation.
 _MOST_CHARACTERS = 50_000  # No model here reads a longer text, and tokenising it takes time.
+_Item = TypeVar("_Item")
+
+
+def listed(items: Iterable[_Item], what: str) -> list[_Item]:
+    """Return the items as a list. A string is refused, as it would be read letter by letter."""
+    if isinstance(items, str):
+        raise UserError(f"{what} must be a list, not a string. Write [{items[:40]!r}] for one.")
+    return list(items)
 
 
 def tidy(text: str) -> str:

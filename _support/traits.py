@@ -1,10 +1,11 @@
 """What the rest of the program may ask about a prompting method."""
 
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
-from data import Context
+from data import Cloze, Context
+from settings import Settings
 
 _Self = TypeVar("_Self", bound="Traits")
 
@@ -20,6 +21,9 @@ class Traits(nn.Module):
     needs_triples = False  # It cannot learn from facts that are plain sentences.
     takes_extra_questions = False  # Its training never runs the PLM, so any question will do.
     writes_clozes = False  # This is short for the opposite of the four traits above.
+    # The method's own hyperparameters, with their defaults. {"depth": 2} adds the flag --depth.
+    options: ClassVar[dict[str, Any]] = {}
+    settings: Settings
 
     def __init_subclass__(cls) -> None:
         if (writes := vars(cls).get("writes_clozes")) is not None:
@@ -28,9 +32,13 @@ class Traits(nn.Module):
             for trait in implied.keys() - vars(cls).keys():
                 setattr(cls, trait, implied[trait])
 
-    def written_prompt(self, context: Context) -> str:
-        """If the method prompts the PLM in words, return them for `--ask` and the report."""
-        return ""
+    def option(self, name: str) -> Any:
+        """Return the value of one of `options`: the flag's if it was given, or else the default."""
+        return self.settings.options.get(name, self.options[name])
+
+    def written_cloze(self, context: Context) -> Cloze | None:
+        """If the method shows the PLM a cloze in place of the context, return that cloze."""
+        return None
 
     def train(self: _Self, mode: bool = True) -> _Self:
         """Switch dropout on or off as usual, but leave it off in the parts that are frozen."""

@@ -1,9 +1,12 @@
 """Asking a saved run new questions, from `evaluate.load` or with `evaluate.py --ask`."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import overload
+
+import torch
 
 import devices
 from _support.text import clean_text
@@ -31,8 +34,15 @@ class Reasoner:
     machine: Machine
     taught: Collection[str]
 
-    def ask(self, question: str) -> Reply:
-        return self.ask_all({"--ask": question})[0]
+    @overload
+    def ask(self, question: str) -> Reply: ...
+    @overload
+    def ask(self, question: list[str]) -> list[Reply]: ...
+    def ask(self, question: str | Iterable[str]) -> Reply | list[Reply]:
+        """Answer one question, or a list of questions in batches."""
+        if isinstance(question, str):
+            return self.ask_all({"--ask": question})[0]
+        return self.ask_all({f"question {n}": text for n, text in enumerate(question, 1)})
 
     def ask_all(self, by_origin: dict[str, str]) -> list[Reply]:
         """Answer each question. Its key, such as "FILE, line 3", names it in an error message."""
@@ -45,18 +55,30 @@ class Reasoner:
         readings = self.read(questions, chains) if self.read else [("", None)] * len(questions)
         for question, chain, (citation, answer) in zip(questions, chains, readings, strict=True):
             describe = partial(describe_step, method, question, chain, taught=self.taught)
-            steps = [describe(j) for j in range(len(chain.facts))]
+            with self.machine.autocast():
+                steps = [describe(j) for j in range(len(chain.facts))]
             unknown = method.tokenizer.unknown_words(question)
             replies.append(Reply(question, chain.facts, answer, steps, unknown, citation))
         return replies
 
 
-def load(path: str | Path, row: str | None = None, device: str | None = None) -> Reasoner:
+def load(
+    path: str | Path, row: str | None = None, device: str | None = None, dtype: str | None = None
+) -> Reasoner:
     """Open a run folder. By default this takes iCAP with its stopper, on the best device."""
     run = Run.open(path)
-    run.machine = Machine.on(devices.device_for(run.settings.preset, device))
+    device = devices.device_for(run.settings.preset, device)
+    run.machine = Machine.on(device, dtype or dtype_for(run, device))
     run.warn_if_source_changed()
     return reasoner_for(run, row, reasking=False)
+
+
+def dtype_for(run: Run, device: str | None) -> str | None:
+    """Return the dtype that the run last used on this kind of device, unless the GPU lacks it."""
+    default = Machine.on(device)
+    lacks_bf16 = default.dtype == torch.float16
+    own = run.dtypes.get(default.device.type)
+    return None if own == "bfloat16" and lacks_bf16 else own
 
 
 def reasoner_for(run: Run, name: str | None, reasking: bool) -> Reasoner:

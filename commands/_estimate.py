@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import cycle, islice, pairwise
 from pathlib import Path
@@ -37,13 +37,13 @@ _FORWARD_SHARE = 0.4  # Validating a pair costs this share of training on one.
 
 def estimate_plan(draft: Draft, plan: Plan, as_json: bool) -> str:
     """Return what `--estimate` prints. It writes nothing into the run's folder."""
-    machine, began = draft.run.machine, time.perf_counter()
+    machine, began = _Metered(**vars(draft.run.machine)), time.perf_counter()
     if machine.processes > 1:
         raise UserError("--estimate times one process. Run it without torchrun.")
     with tempfile.TemporaryDirectory(prefix="estimate-") as folder:
-        run = replace(draft.run, path=Path(folder))
+        run = replace(draft.run, path=Path(folder), machine=machine)
         draft.save_blueprints(run.path)
-        watch = _Rehearsal(run, draft.dataset).follow(plan)
+        watch = _Rehearsal(run, draft.dataset, _Stopwatch(machine)).follow(plan)
         kept, temporary = disk_needed(run, plan.trainings)
     if loan := plan.loan:
         kept += sum(loan.base.weights_path(name).stat().st_size for name in loan.trainings)
@@ -66,11 +66,27 @@ def estimate_plan(draft: Draft, plan: Plan, as_json: bool) -> str:
     return "\n".join(lines)
 
 
+@dataclass(frozen=True)
+class _Metered(Machine):
+    """MPS does not record its peak memory, so this machine reads the memory before freeing it."""
+
+    readings: list[int] = field(default_factory=list)
+
+    def read_memory(self) -> None:
+        if self.device.type == "mps":
+            self.readings.append(torch.mps.driver_allocated_memory())
+
+    def forget_shapes(self) -> None:
+        self.read_memory()
+        super().forget_shapes()
+
+
 class _Stopwatch(Log):
     """Lets a training take only its last few steps, and works out what the others would cost."""
 
-    def __init__(self) -> None:
+    def __init__(self, machine: _Metered) -> None:
         super().__init__()
+        self.machine = machine
         self.steps: dict[str, int] = {}
         self.untaken = 0.0  # the seconds of all the work that was skipped
         self.validation = 0.0  # valid questions for each training question
@@ -89,6 +105,7 @@ class _Stopwatch(Log):
     def record(self, step: int, loss: Tensor, ends_epoch: bool, valid: Sequence[float]) -> None:
         loss.item()  # This waits for the device.
         self._times.append(time.perf_counter())
+        self.machine.read_memory()
 
     def sample(self, work: Callable[[list[Any]], object], items: list[Any], size: int) -> None:
         """Do the work on one batch, spread over the items, and count the rest as untaken."""
@@ -107,8 +124,8 @@ def _scope(method: Method, scope: Scope, texts: Sequence[str]) -> Scope:
 class _Rehearsal:
     """Goes through the stages of a plan with a few steps and questions, and saves nothing."""
 
-    def __init__(self, run: Run, dataset: Dataset) -> None:
-        self.run, self.dataset, self.watch = run, dataset, _Stopwatch()
+    def __init__(self, run: Run, dataset: Dataset, watch: _Stopwatch) -> None:
+        self.run, self.dataset, self.watch = run, dataset, watch
         self.unvalidated = replace(dataset, splits=dataset.splits | {"valid": []})
         self.sample = partial(self.watch.sample, size=run.machine.micro_batch)
 
@@ -172,12 +189,12 @@ class _Rehearsal:
         self.sample(answer, splits["test"])
 
 
-def _peak_memory(machine: Machine) -> dict[str, float]:
+def _peak_memory(machine: _Metered) -> dict[str, float]:
     """Return the peak on the GPU, or else that of the process. Windows does not report it."""
     if machine.device.type == "cuda":
         return {"memory_gb": torch.cuda.max_memory_reserved() / 1e9}
     if machine.device.type == "mps":
-        return {"memory_gb": torch.mps.driver_allocated_memory() / 1e9}
+        return {"memory_gb": max(machine.readings, default=0) / 1e9}
     if sys.platform == "win32":
         return {}
     import resource

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import devices
-from commands._asking import reasoner_for
+from commands._asking import dtype_for, reasoner_for
 from compare import compared, scored
 from corpora import CORPORA, built_in
 from data import SPLITS
@@ -19,7 +19,7 @@ from runs import Run
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_evaluate_flags(argv)
-    with explained():
+    with explained(out_of_memory="Close other programs, or choose a --device with more memory."):
         print(_on_runs(args) if args.runs else on_dataset(args))
 
 
@@ -27,7 +27,7 @@ def _on_runs(args: argparse.Namespace) -> str:
     runs, asks = [Run.open(path) for path in args.runs], args.ask is not None or args.ask_file
     runs_a_model = asks or (args.report and not args.compare)
     device = devices.device_for(runs[0].settings.preset, args.device) if runs_a_model else "cpu"
-    with devices.start(device, args.dtype) as machine:
+    with devices.start(device, args.dtype or dtype_for(runs[0], device)) as machine:
         for run in runs:
             run.machine = machine
             if not args.compare:  # A comparison lists the edited files itself.

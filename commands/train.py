@@ -23,12 +23,34 @@ from prompter import FineTuning
 from results import results, table, worked_example
 from rows import KINDS, Row
 from runs import Run
+from settings import Settings
 from weights import save_bart
 
 
-@explained("Interrupted. Run the same command again to go on from the last checkpoint.")
 def main(argv: list[str] | None = None) -> None:
-    settings, args = parse_flags(argv)
+    with explained():
+        settings, args = parse_flags(argv)
+    interrupted = "Interrupted. Run the same command again to go on from the last checkpoint."
+    with explained(interrupted, _memory_advice(settings, args)):
+        _run(settings, args)
+
+
+def _memory_advice(settings: Settings, args: argparse.Namespace) -> str:
+    """A micro-batch saves memory only if it is smaller than the batch, and the batch is large."""
+    names = [*settings.rounds, *args.method, "oracle", "reader"]
+    at_once = min(args.micro_batch, max(settings.recipes[name].batch for name in names))
+    if at_once > 16:
+        return (
+            f"Run the command again with a smaller --micro-batch, such as {at_once // 4}. The "
+            "total batch stays the same, and training goes on from the last checkpoint."
+        )
+    return (
+        "The batches are already small, so the weights and the optimiser take most of it. Close "
+        "other programs, choose a --device with more memory, or use a smaller --plm or --prompter."
+    )
+
+
+def _run(settings: Settings, args: argparse.Namespace) -> None:
     speed = ("micro_batch", "compile", "checkpoint_seconds", "saving_share")
     with devices.start(args.device, args.dtype, **{k: getattr(args, k) for k in speed}) as machine:
         with machine.writer_first():  # Only one process downloads the data.

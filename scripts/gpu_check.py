@@ -40,7 +40,7 @@ def tests(args: argparse.Namespace, deadline: float) -> str:
 
 def world(args: argparse.Namespace, deadline: float) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        command = ["train.py", "--device", args.device, "--dtype", "bfloat16", "--out", folder]
+        command = ["train.py", "--device", args.device, "--out", folder]
         command += SMALL_RUN if args.small else []
         checkpoint = Path(folder, "checkpoints", "enhance.pt")
         first = [sys.executable, *command, "--checkpoint-seconds", "0"]
@@ -54,15 +54,22 @@ def world(args: argparse.Namespace, deadline: float) -> dict[str, Any]:
             raise RuntimeError(f"no checkpoint to resume: train.py ended with {process.returncode}")
         step = torch.load(checkpoint, map_location="cpu")["step"]
         scores = json.loads(python(deadline, *command, "--json"))
-    if not args.small and scores["rows"]["icap"]["evi_r_star"] < 70:  # no prompt gets about 38
+        dtype = json.loads(Path(folder, "run.json").read_bytes())["dtypes"][args.device]
+    if not args.small and scores["rows"]["icap"]["evi_r_star"] < 70:  # No prompt gets about 38.
         raise RuntimeError(f"iCAP has not learnt: {scores['rows']}")
-    return {"resumed_from_step": step, **scores}
+    return {"dtype": dtype, "resumed_from_step": step, **scores}
 
 
 def benchmark(args: argparse.Namespace, deadline: float, flags: str = "") -> dict[str, Any]:
-    shape = "tiny --batch 4 --prompts 2 --repeats 1" if args.small else "large --batch 32"
+    shape = "tiny --batch 4 --prompts 2 --repeats 1" if args.small else _shape_that_fits(args)
     words = f"bench.py --json --device {args.device} --random {shape} {flags}".split()
-    return json.loads(python(deadline, *words))
+    return {"shape": shape, **json.loads(python(deadline, *words))}
+
+
+def _shape_that_fits(args: argparse.Namespace) -> str:
+    """The paper's shapes need a large card. A smaller one, such as a T4, gets bart-base's."""
+    large = args.device == "cuda" and torch.cuda.get_device_properties(0).total_memory > 39e9
+    return "large --batch 32" if large else "base --batch 8"
 
 
 PARTS: dict[str, Callable[[argparse.Namespace, float], object]] = {

@@ -7,6 +7,7 @@ import pretend
 import pytest
 import torch
 from conftest import SMOKE, output, rows_of
+from tutorial_cells import CELLS, short, solved
 
 import data
 import devices
@@ -17,6 +18,7 @@ from checkpoints import LOG_EVERY, Journal
 from devices import Machine
 from filler import FillerTuning
 from prompter import METHODS, ICap
+from rows import Scope
 from runs import Run
 from settings import Recipe
 
@@ -116,3 +118,21 @@ def test_reading_a_value_counts_as_a_wait():
     x = torch.ones(2, device=pretend.DEVICE)
     assert (x.sum().item(), x.tolist(), bool(x[0]), len(x[x > 0])) == (2, [1, 1], True, 2)
     assert len(pretend.waits) == 4
+
+
+def test_inference_stays_where_the_model_is(parts, world):
+    method, examples = ICap(parts).to(pretend.DEVICE), world.splits["test"]
+    scope, questions = Scope.of(parts, world), [example.question for example in examples]
+    chains = evaluate.recall_chains(method, questions, scope, "reask")
+    evaluate.read_answers(method, questions, chains, scope)
+    evaluate.validate(method, data.step_pairs(examples))
+    evaluate.knowledge(world, scope)
+    assert method.slots.device == pretend.DEVICE
+
+
+def test_the_tutorial_uses_the_device(monkeypatch, capsys):
+    monkeypatch.setattr("matplotlib.pyplot.show", lambda: None)
+    names = {}
+    for cell in CELLS:
+        exec(solved(short(cell, steps=1)), names)
+    assert capsys.readouterr().out.count("That is right") == 3

@@ -3,9 +3,12 @@
 import json
 import re
 
+import pytest
+import torch
 from conftest import EXAMPLE, output, refusal, rows_of, smoke
 
 import evaluate
+from errors import UserError
 from runs import Run
 
 
@@ -55,3 +58,22 @@ def test_load_takes_a_string_and_asks_like_the_run_did(finished):
 def test_a_huge_question_is_refused_before_it_is_tokenised(finished, monkeypatch):
     monkeypatch.setattr("tokenizer.Tokenizer.encode", None)
     assert "50,000 characters" in refusal(evaluate.main, [str(finished), "--ask", "a " * 10**6])
+
+
+def test_a_list_of_questions_gives_a_list_of_replies(finished):
+    reasoner, questions = evaluate.load(finished), ["Who", "Where was Acorn born?", "Who"]
+    together, alone = reasoner.ask(questions), map(reasoner.ask, questions)
+    for reply, expected in zip(together, alone, strict=True):
+        assert (reply.question, reply.facts) == (expected.question, expected.facts)
+    assert reasoner.ask([]) == []
+    with pytest.raises(UserError, match="question 2: the question is empty"):
+        reasoner.ask(["Who", " "])
+
+
+def test_a_run_is_asked_in_the_dtype_that_it_was_trained_in(tmp_path, monkeypatch, capsys):
+    run, seen = smoke(tmp_path, "--dtype", "bfloat16"), set()
+    assert evaluate.load(run, device="cpu").machine.dtype == torch.bfloat16
+    assert evaluate.load(run, device="cpu", dtype="float32").machine.dtype == torch.float32
+    monkeypatch.setattr("model.fused_is_faster", lambda queries: seen.add(queries.dtype))
+    output(capsys, run, "--ask", "Who", "--device", "cpu")
+    assert seen == {torch.bfloat16}

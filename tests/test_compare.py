@@ -96,10 +96,34 @@ def test_several_runs_give_a_mean_and_a_spread(finished, copied, capsys):
 
 
 def test_compare_does_not_pool_an_edited_run_with_an_unedited_one(finished, tmp_path, capsys):
+    base = staged(finished, tmp_path / "base", [0])
     repeat = staged(finished, tmp_path / "repeat", [0], train_seed=1)
     edited = Run.open(staged(finished, tmp_path / "edited", [0], train_seed=2))
     edited.sources["icap"]["prompter.py"] = "another"
     edited.save_record()
-    found = json.loads(output(capsys, finished, repeat, edited.path, "--compare", "--json"))
-    assert found["pooled"] == [str(finished), str(repeat)]
+    found = json.loads(output(capsys, base, repeat, edited.path, "--compare", "--json"))
+    assert found["pooled"] == [str(base), str(repeat)]
     assert [other["code_changed"] for other in found["others"]] == [["prompter.py"]]
+
+
+def test_a_method_that_the_base_lacks_is_compared_with_icap_and_drawn(tmp_path, capsys):
+    base = staged(smoke(tmp_path / "trained"), tmp_path / "base", [0, 1, 2])
+    mine = smoke(tmp_path / "mine", "--from", base, "--method", "pointer", "--train-seed", 1)
+    (other,) = json.loads(output(capsys, base, mine, "--compare", "--json"))["others"]
+    assert other["rows"]["pointer - icap"]["evi_r_star"]["difference"] == pytest.approx(-300 / 7)
+    assert "pointer-stopper - icap-stopper" in other["rows"]
+    text = output(capsys, base, mine, "--compare")
+    assert "--method icap → pointer" in text and "-42.9" in text and "one side" not in text
+    for flags in ([], ["--row", "pointer"]):
+        output(capsys, base, mine, "--compare", "--report", tmp_path / "page.html", *flags)
+        page = (tmp_path / "page.html").read_text(encoding="utf-8")
+        assert "Evi.R* of icap and pointer" in page and "<title>42.9 ±" in page
+
+
+def test_an_unfinished_run_is_not_pooled_as_a_repeat(finished, tmp_path, capsys):
+    base = staged(finished, tmp_path / "base", [0])
+    repeat = staged(finished, tmp_path / "repeat", [0], train_seed=1)
+    unfinished = staged(finished, tmp_path / "unfinished", [0], train_seed=2)
+    (unfinished / "predictions" / "prefix.test.jsonl").unlink()
+    found = json.loads(output(capsys, base, repeat, unfinished, "--compare", "--json"))
+    assert found["pooled"] == [str(base), str(repeat)]

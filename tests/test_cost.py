@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
 from conftest import contents, refusal, smoke
 
 import checkpoints
@@ -121,3 +122,12 @@ def test_slow_saves_are_spread_out_unless_a_flag_says_how_often(
     one_epoch = "--stage enhance --max-steps 50 --max-examples 40 --enhance-batch 1".split()
     smoke(tmp_path, *flags, *one_epoch)
     assert saves == expected
+
+
+def test_on_a_mac_the_estimate_reads_the_memory_before_freeing_it(monkeypatch):
+    held = [0]
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: held[0])
+    monkeypatch.setattr(torch.mps, "empty_cache", lambda: held.insert(0, 0))
+    machine = _estimate._Metered(torch.device("mps"), micro_batch=1)
+    machine.map(lambda batch: held.insert(0, batch[0]) or batch, [2e9, 5e9, 1e9])
+    assert _estimate._peak_memory(machine) == {"memory_gb": 5}

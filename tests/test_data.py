@@ -260,3 +260,9 @@ def test_the_first_of_several_answers_is_trained_on_and_the_best_match_scores(tm
     assert data.reader_pairs([example], [[]])[0].target == "Ann Lee"
     scores = metrics.score_one(example, {"recalled": ["bo li is it"], "answer": "Bo Li"})
     assert scores == {"ans_r": 1, "ans_r_hat": 1, "em": 1, "f1": 1}
+
+
+def test_a_server_that_has_had_too_many_requests_is_named_as_such(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "do_GET", lambda s: s.send_error(429))
+    with pytest.raises(UserError, match="too many requests from this address. Wait"):
+        download.fetch_lines(tmp_path, "a.txt")

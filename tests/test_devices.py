@@ -6,11 +6,13 @@ import re
 import shutil
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from conftest import (
     CPU,
+    EXAMPLE,
     NO_SCALER,
     ROOT,
     SMOKE,
@@ -22,14 +24,17 @@ from conftest import (
     smoke,
     start,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import data
 import train
+from corpora import load_dataset
 from devices import Machine
 from fast_ops import Linear
 from flags import parse_flags
-from prompter import METHODS, ICap
+from prompter import METHODS, ICap, build_parts
 from runs import Run
+from settings import SMALL
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -61,10 +66,17 @@ def test_memory_does_not_grow_with_the_number_of_batch_shapes():
     assert after - before < 5000  # kB; with every kernel kept, over 20,000
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_sixteen_bit_runs_stay_close_to_fp32(tmp_path, finished, device, dtype):
-    smoke(tmp_path, "--device", device, "--dtype", dtype, "--method", "icap", "prefix")
+@pytest.mark.parametrize(
+    "device, flags",
+    [
+        ("cpu", "--dtype bfloat16"),
+        ("cpu", "--dtype float16"),
+        pytest.param("cuda", "--dtype float16", marks=needs_cuda),
+        pytest.param("cuda", "", marks=needs_cuda),  # what this card's user gets
+    ],
+)
+def test_sixteen_bit_runs_stay_close_to_fp32(tmp_path, finished, device, flags):
+    smoke(tmp_path, "--device", device, *flags.split(), "--method", "icap", "prefix")
     ours, exact = (
         {e["training"]: e["loss"] for e in Run.open(folder, CPU).history()}
         for folder in (tmp_path, finished)
@@ -178,12 +190,12 @@ def test_the_gpu_check_goes_on_past_a_part_that_fails_or_overruns(tmp_path, monk
 
 @needs_cuda
 def test_a_cuda_step_does_not_synchronise(parts, world):
-    method, machine = ICap(parts).cuda(), Machine(torch.device("cuda"), torch.bfloat16)
-    optimizer = torch.optim.AdamW([p for p in method.parameters() if p.requires_grad], fused=True)
+    method, machine = ICap(parts).cuda(), Machine.on("cuda")
+    optimizer, scaler = train.build_optimizer(method, machine)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = train.backward(method, method, ragged(world), machine, NO_SCALER)
-        train.update(optimizer, NO_SCALER, 0.1)
+        loss = train.backward(method, method, ragged(world), machine, scaler)
+        train.update(optimizer, scaler, 0.1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
@@ -301,3 +313,70 @@ def test_off_a_terminal_progress_is_a_few_plain_lines_or_none(monkeypatch):
     assert all(re.fullmatch(r"icap: step \d+ of 600, loss 0.5, [\d:]+ left", x) for x in lines)
     monkeypatch.setenv("TQDM_DISABLE", "1")
     assert start("-c", PROGRESS).communicate()[1] == ""
+
+
+@pytest.mark.parametrize(
+    "command, flags, advice",
+    [
+        ("train", "--preset tiny", "--micro-batch, such as 16"),
+        ("train", "--preset small", "a smaller --plm"),
+        ("train", "--preset paper", "--micro-batch, such as 8"),
+        ("bench", "--random tiny", "a smaller --batch"),
+        ("convert", "triples a.csv --out b", "Close other programs."),
+    ],
+)
+def test_advice_on_running_out_of_memory_suits_the_command(monkeypatch, command, flags, advice):
+    def too_much(*_, **__):
+        raise MemoryError
+
+    for work in ("commands.train.load_dataset", "bench.load_dataset", "convert.read_triples"):
+        monkeypatch.setattr(work, too_much)
+    message = refusal(importlib.import_module(command).main, flags.split())
+    assert advice in message and ("--micro-batch" in message) == ("--micro-batch" in advice)
+
+
+def test_the_gpu_checks_benchmark_fits_the_card(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    check, args = importlib.import_module("gpu_check"), SimpleNamespace(device="cuda", small=False)
+    monkeypatch.setattr(check, "python", lambda _, *words: json.dumps({"ran": " ".join(words)}))
+    for memory, shape in {15.8e9: "base --batch 8", 85e9: "large --batch 32"}.items():
+        card = SimpleNamespace(total_memory=memory)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, card=card: card)
+        assert check.benchmark(args, 0)["ran"].endswith(shape)
+
+
+class HalfProducts(TorchDispatchMode):
+    """Multiplies fp16 matrices as a GPU does: summed in fp32, and rounded to fp16 at the end.
+
+    The CPU's own fp16 kernels are many times slower.
+    """
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        products = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+        if operation in products and args[0].dtype == torch.float16:
+            return operation(*(matrix.float() for matrix in args)).half()
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("name", ["enhance", "icap"])
+def test_a_pretrained_training_skips_none_of_its_first_updates_in_fp16(monkeypatch, name):
+    dataset, update, scales = load_dataset(EXAMPLE), train.update, []
+    parts = build_parts(dataset, replace(SMALL, max_steps=3, scatter=False))
+    dataset, machine = (
+        replace(dataset, splits=dataset.splits | {"valid": []}),
+        replace(CPU, dtype=torch.float16),
+    )
+
+    def watched(optimizer, scaler, lr):
+        scales.append(scaler.get_scale())
+        update(optimizer, scaler, lr)
+        scales.append(scaler.get_scale())  # A skipped update halves the scale.
+
+    monkeypatch.setattr(train, "update", watched)
+    with HalfProducts():
+        if name == "enhance":
+            train.enhance_plm(parts, dataset, machine)
+        else:
+            train.train_method(name, parts, dataset, machine)
+    assert len(scales) == 6 and len(set(scales)) == 1 and scales[0] > 1

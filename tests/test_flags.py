@@ -6,10 +6,12 @@ import shutil
 
 import interface
 import pytest
-from conftest import EXAMPLE, contents, refusal, smoke
+from conftest import EXAMPLE, contents, output, refusal, smoke
 
 import train
-from flags import parse_evaluate_flags, parse_flags
+from flags import command_of, parse_evaluate_flags, parse_flags
+from prompter import METHODS
+from runs import Run
 
 
 def warnings(capsys):
@@ -127,3 +129,22 @@ def test_help_fits_one_screen_and_help_all_has_the_rest(capsys, monkeypatch):
     assert "--from" in short and "--clip-apart" not in short
     for flag in {entry.split()[0] for entry in interface.flags("train")}:
         assert re.sub("^.*-(lr|epochs|min-steps|batch|lengths)$", r"--NAME-\1", flag) in whole
+
+
+def test_a_methods_own_option_is_a_flag_like_any_other(tmp_path, monkeypatch, capsys, trainings):
+    class Mine(METHODS["prompt"]):
+        options = {"own_size": 2, "loud": False}
+
+    monkeypatch.setitem(METHODS, "mine", Mine)
+    base = smoke(tmp_path / "base", "--method", "icap", "mine", "--read-rows", "oracle", "--loud")
+    assert [Run.open(base).load("mine").option(name) for name in Mine.options] == [2, True]
+    assert "--loud" in command_of(Run.open(base)) and "--own-size" not in command_of(Run.open(base))
+    assert "--own-size was 2 and is now 3" in refusal(smoke, base, "--loud", "--own-size", 3)
+    trainings.clear()
+    other = smoke(tmp_path / "other", "--from", base, "--own-size", 3, "--read-rows", "oracle")
+    assert trainings == ["mine"] and not idle(capsys)
+    assert "--own-size 2 → 3" in output(capsys, base, other, "--compare")
+    smoke(tmp_path / "idle", "--own-size", 3, "--stage", "enhance")
+    assert idle(capsys) == {"--own-size"}
+    Mine.options = {"width": 3}
+    assert "that name is taken" in refusal(smoke, tmp_path / "clash")

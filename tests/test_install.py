@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 import pytest
 from conftest import EXAMPLE, ROOT, SMOKE
+from tutorial_cells import CELLS, SET_UP, short, solved
 
 pytestmark = pytest.mark.slow
 PRETRAINED = [
@@ -69,20 +70,26 @@ def test_the_package_shadows_nothing_and_counts_as_the_same_source(site, finishe
     assert "changed since" not in done.stderr
 
 
-def test_the_tutorials_code_runs_against_the_package(site, tmp_path):
-    cells = json.loads((ROOT / "docs" / "tutorial.ipynb").read_text(encoding="utf-8"))["cells"]
-    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    short = code.replace("settings.TINY", "replace(settings.TINY, max_steps=2, width=16)")
-    script = f"from dataclasses import replace\n{short}\nprint(prompter.__name__)"
-    (tmp_path / "lesson.py").write_text(script, encoding="utf-8")
-    environment = ["env", f"PYTHONPATH={site}", "MPLBACKEND=agg", "OMP_NUM_THREADS=1"]
-    assert short != code
-    assert call(tmp_path, *environment, sys.executable, "lesson.py").endswith("icap.prompter\n")
+@pytest.mark.parametrize("source", ["a git URL", "an archive"])
+def test_the_tutorial_sets_itself_up_in_an_empty_folder(tmp_path, source):
+    """As on Colab, this Python has torch and pip, but it has no icap and ran no ensurepip."""
+    call(tmp_path, sys.executable, "-m", "venv", "--without-pip", "host")
+    (packages,) = tmp_path.glob("host/lib/*/site-packages")
+    (packages / "installed.pth").write_text("\n".join(p for p in sys.path if "site-packages" in p))
+    (empty := tmp_path / "empty").mkdir()
+    address, cells = ROOT.as_uri(), [solved(short(cell)) for cell in CELLS]
+    if source == "an archive":
+        address, cells = "icap (1).zip", cells[:2]
+        call(ROOT, "git", "archive", "--prefix", "icap/", "--output", empty / address, "HEAD")
+    script = [SET_UP.replace('""', repr(address), 1), *cells, "print(prompter.__name__)"]
+    (tmp_path / "lesson.ipy").write_text("\n".join(script), encoding="utf-8")
+    python = ["env", "MPLBACKEND=agg", "OMP_NUM_THREADS=1", tmp_path / "host" / "bin" / "python"]
+    assert call(empty, *python, "-m", "IPython", "../lesson.ipy").endswith("icap.prompter\n")
 
 
 def test_the_package_has_the_released_names_and_opens_the_released_runs(site, tmp_path):
     python = ["env", f"PYTHONPATH={site}", sys.executable]
     assert call(tmp_path, *python, ROOT / "tests" / "first_imports.py", "icap.") == "all imported\n"
-    for name in ("run-v1", "run-v2"):
+    for name in ("run-v1", "run-v2", "run-v3"):
         command = [site / "bin" / "icap-evaluate", ROOT / "tests" / name, "--ask", "Who"]
         assert "Answer:" in call(tmp_path, *python, *command)

@@ -146,5 +146,5 @@ def test_the_default_run_learns_to_recall_held_out_facts(tmp_path):
     result = json.loads((tmp_path / "results.json").read_text())
     scores = result["rows"]
     assert result["knowledge"] > 95 and scores["oracle"]["em"] > 95
-    assert scores["unprompted"]["evi_r_star"] < 50 < 75 < scores["icap"]["evi_r_star"]
-    assert scores["icap-stopper"]["stop_accuracy"] > 90 and scores["icap-stopper"]["em"] > 70
+    assert scores["unprompted"]["evi_r_star"] < 50 < 95 < scores["icap"]["evi_r_star"]
+    assert scores["icap-stopper"]["stop_accuracy"] > 90 and scores["icap-stopper"]["em"] > 90

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -353,3 +354,16 @@ def test_a_download_that_drops_says_what_to_do(tmp_path, monkeypatch):
 
     monkeypatch.setattr("weights.hf_hub_download", dropping)
     assert "Check the connection" in refusal(smoke, tmp_path, "--plm", "some/model")
+
+
+@pytest.mark.parametrize("remedy", ["SSL_CERT_FILE", "HF_TOKEN"])
+def test_a_bad_certificate_and_a_busy_hub_each_name_their_remedy(monkeypatch, remedy):
+    cause = OSError("[SSL: CERTIFICATE_VERIFY_FAILED]" if "SSL" in remedy else "refused")
+    cause.response = SimpleNamespace(status_code=429)
+
+    def failing(*_):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("not in the cache") from cause
+
+    monkeypatch.setattr("weights.hf_hub_download", failing)
+    with pytest.raises(UserError, match=remedy):
+        find("some/model", "config.json")

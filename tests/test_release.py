@@ -54,7 +54,7 @@ def test_every_released_flag_and_choice_is_still_there(release, command):
     assert set(release[command]) <= set(interface.flags(command))
 
 
-@pytest.mark.parametrize("name", ["run-v1", "run-v2"])
+@pytest.mark.parametrize("name", ["run-v1", "run-v2", "run-v3"])
 def test_a_finished_run_of_each_format_scores_answers_and_reports(capsys, tmp_path, name):
     folder = ROOT / "tests" / name
     stored = json.loads((folder / "results.json").read_text())
@@ -105,7 +105,7 @@ def test_a_version_1_run_opens_and_answers(capsys):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 3}')
+    (tmp_path / "run.json").write_text('{"format": 4}')
     assert "Upgrade" in refusal(evaluate.main, [str(tmp_path)])
 
 
