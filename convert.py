@@ -141,6 +141,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("format", type=str.lower, choices=["triples", "2wiki", "r4c", "lot"])
     add("table", type=Path, nargs="?", metavar="FILE", help="for triples: a CSV or TSV file")
+    shape = parser.add_mutually_exclusive_group().add_argument
+    shape("--columns", nargs=3, metavar=("S", "R", "O"), help="by heading, or by number from 1")
+    shape("--wide", nargs="?", const="", metavar="KEY", help="each line is a thing, named in KEY")
     add("--hops", type=int, choices=range(1, 7), default=3, help="the longest chain (default: 3)")
     add("--out", type=Path, required=True, help="the folder to write")
     for split in ("train", "valid", "test"):
@@ -154,7 +157,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def convert(args: argparse.Namespace) -> dict[str, list[Row]]:
     if args.format == "triples":
-        return dataset_rows(read_triples(args.table), args.hops, args.seed)
+        columns, wide = getattr(args, "columns", None) or (), getattr(args, "wide", None)
+        return dataset_rows(read_triples(args.table, columns, wide), args.hops, args.seed)
     hotpot = hotpot_questions(args.hotpot or [])
     read = {"2wiki": wiki_rows, "r4c": lambda path: r4c_rows(path, hotpot), "lot": lot_rows}
     paths = {name: getattr(args, name) for name in ("train", "valid", "test", "dev")}
@@ -174,9 +178,24 @@ def convert(args: argparse.Namespace) -> dict[str, list[Row]]:
     return splits
 
 
+def _samples(records: list[Row]) -> str:
+    """Show three questions with their facts, so that a table that was misread is noticed."""
+    by_length = {len(record["facts"]): record for record in reversed(records)}
+    shown = [by_length[length] for length in sorted(by_length)][:3]
+    shown += [record for record in records[:6] if record not in shown][: 3 - len(shown)]
+    lines = ["Check that these read as you meant:"]
+    for record in shown:
+        lines += [f"  {record['question']}", *(f"    {fact.text}" for fact in record["facts"])]
+    return "\n".join(lines)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
+    if (
+        args.format == "triples" and args.wide and not args.table
+    ):  # In `triples --wide FILE`, the file was taken for KEY.
+        args.table, args.wide = Path(args.wide), ""
     has_splits = bool(args.train or args.valid or args.test or args.dev)
     if args.format == "triples" and (has_splits or not args.table):
         parser.error("triples takes one FILE, and makes the splits itself")
@@ -188,14 +207,17 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("r4c, and only r4c, needs --hotpot for its questions and answers")
     if not 0 < args.train_share <= 1:
         parser.error("--train-share must be above 0 and at most 1")
+    if args.columns and len({column.lower() for column in args.columns}) < 3:
+        parser.error("--columns needs three different columns")
     if not args.table:
-        warn_if_given(parser, args, "it is for triples", "hops")
+        warn_if_given(parser, args, "it is for triples", "hops", "columns", "wide")
     if not args.train:
         warn_if_given(parser, args, "there is no --train", "train-share")
     if not (args.table or args.dev or args.train_share < 1):
         warn_if_given(parser, args, "nothing is drawn at random", "seed")
     with explained():
-        outputs = {args.out / f"{name}.jsonl": rows for name, rows in convert(args).items()}
+        splits = convert(args)
+        outputs = {args.out / f"{name}.jsonl": rows for name, rows in splits.items()}
         for path, rows in outputs.items():
             # A file that already holds just this is from an attempt that was cut short.
             if path.exists() and [r for _, r in read_records(path)] != json.loads(json.dumps(rows)):
@@ -204,6 +226,8 @@ def main(argv: list[str] | None = None) -> None:
                 raise UserError(f"no rows are left for {path}")
         for path, rows in outputs.items():
             write_records(path, rows)
+        if args.table:
+            tell(_samples(splits["train"]))
         print("\n".join(f"{path}: {len(rows)} questions" for path, rows in outputs.items()))
 
 

@@ -1,112 +1,51 @@
-"""A dataset from a table of facts: read the table, walk it, and ask where each walk ends."""
+"""A dataset from a table of facts: walk along the facts, and ask where each walk ends."""
 
-import csv
-import io
 import random
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from corpora import clean_text, tidy
-from data import Triple
+from _support.phrasings import other_phrasings
+from _support.tables import read_facts
+from data import SPLITS, Triple
 from errors import UserError, tell, warn
-from files import read_text
 from world import HELD_OUT, SIZES, Walk, describe, walks
 
-_HEADINGS = {
-    "subject": "subject head source from s subj entity entity1",
-    "relation": "relation predicate property relationship r p rel",
-    "object": "object tail target to o obj value entity2",
-}
 _ENOUGH_TO_HOLD_OUT = 300  # A table with fewer facts needs them all for training.
+_MOST_HELD_OUT = 1500  # facts
 _MOST_ANSWERS = 20  # A question with more answers is not asked.
 _MOST_TRAINING = 10_000  # questions
+_NOT_A_NOUN = (
+    r"^(is|are|was|were|has|have|had|wrote|likes|owns|knows|born)\b"
+    r"|\b(in|of|by|at|to|on|from|with|for|as)$|^\w{2,}[^e\W]ed$"
+)
 
-_Line = tuple[int, list[str]]  # its number and its cells
 _Objects = dict[tuple[str, str], list[str]]  # by subject and relation
+_Chains = dict[str, list[Walk]]  # by split
 
 
-def _lines(text: str, separator: str) -> list[_Line]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
-    except csv.Error:  # A quote never closes, perhaps because this is the wrong separator.
-        return []
-
-
-def _filled(cells: list[str]) -> list[int]:
-    return [i for i, cell in enumerate(cells) if cell.strip()]
-
-
-def _header(cells: list[str]) -> list[int]:
-    """Find the columns of the subject, the relation and the object, if these cells name them."""
-    names = ["".join(filter(str.isalnum, cell)).lower() for cell in cells]
-    places = [[names.index(n) for n in known.split() if n in names] for known in _HEADINGS.values()]
-    return [own[0] for own in places] if all(places) else []
-
-
-def _table(path: Path) -> list[_Line]:
-    """Split at the separator that gives a header, or else the most lines of three cells."""
-
-    def fit(lines: list[_Line]) -> tuple[bool, int]:
-        headed = any(_header(cells) for _, cells in lines[:20])
-        return headed, sum(len(_filled(cells)) >= 3 for _, cells in lines)
-
-    text = read_text(path)
-    tables = (_lines(text, separator) for separator in ",;\t")
-    best, second = sorted(tables, key=fit, reverse=True)[:2]
-    if not fit(best)[1]:
-        raise UserError(
-            f"{path} has no rows of three columns between , or ; or tabs, or an open quote"
+def read_triples(
+    path: str | Path, columns: Sequence[str] = (), wide: str | None = None
+) -> list[Triple]:
+    """Read a table's facts, each of them once. The other arguments are `convert.py`'s flags."""
+    facts = list(dict.fromkeys(_in_one_case(path, read_facts(Path(path), columns, wide))))
+    odd = [fact for fact in facts if not _is_noun(fact.relation)]
+    if odd := list({fact.relation: fact for fact in odd}.values()):
+        warn(
+            f'some relations do not read as nouns, as in "{_question((odd[0],))}" Rename them, as '
+            f"from 'was born in' to 'birthplace': {', '.join(fact.relation for fact in odd[:8])}"
         )
-    if fit(best) == fit(second):
-        raise UserError(
-            f"{path} has three columns with either of two separators. Add the header "
-            "subject, relation, object, with the one that you mean."
-        )
-    return best
+    return facts
 
 
-def _unheaded_columns(path: Path, lines: list[_Line]) -> list[int]:
-    number, first = lines[0]
-    used = sorted({i for _, cells in lines for i in _filled(cells)})
-    remedy = "Name the columns subject, relation and object in a header."
-    if len(used) > 3:
-        number = next((n for n, cells in lines if len(_filled(cells)) > 3), number)
-        raise UserError(f"{path}, line {number}: more than three columns. {remedy}")
-    subjects, relations, objects = (Counter("".join(c[i : i + 1]) for _, c in lines) for i in used)
-    if len(relations) > max(len(lines) / 2, 2 * min(len(subjects), len(objects)), 10):
-        raise UserError(f"{path}: the middle column does not look like relations. {remedy}")
-    if len(relations) * 2 < len(lines) and relations[first[used[1]]] == 1:
-        warn(f"{path}, line {number} is read as a fact, though no other has its relation. {remedy}")
-    return used
+def _is_noun(relation: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", relation)
+    return not re.search(_NOT_A_NOUN, words.lower())
 
 
-def read_triples(path: str | Path) -> list[Triple]:
-    """Read a table's facts, each of them once, in the file's order."""
-    lines = _table(path := Path(path))
-    if headers := [i for i, (_, cells) in enumerate(lines[:20]) if _header(cells)]:
-        top, columns = headers[0], _header(lines[headers[0]][1])
-        body = [line for line in lines[top:] if line[1] != lines[top][1]]
-    else:
-        top = next(i for i, (_, cells) in enumerate(lines) if len(_filled(cells)) >= 3)
-        body, columns = lines[top:], _unheaded_columns(path, lines[top:])
-    for number, cells in lines[:top]:
-        tell(f"{path}, line {number} is taken for a title: {tidy(' '.join(cells))[:60]}")
-    facts, width = [], max(len(lines[top][1]), max(columns) + 1)
-    for number, cells in body:
-        origin, padded = f"{path}, line {number}", cells + [""] * width
-        if _filled(cells[width:]):
-            raise UserError(f"{origin} has more cells than the header. Is a name's quoting lost?")
-        if any(re.search(r"\n.*([,;\t]).*\1", cell) for cell in cells):
-            raise UserError(f"{origin} ends a cell that holds whole rows. Is a quote left open?")
-        parts = zip(columns, Triple._fields, strict=True)
-        facts.append(Triple(*(clean_text(padded[i], f"the {role}", origin) for i, role in parts)))
-    return list(dict.fromkeys(_in_one_case(path, facts)))
-
-
-def _in_one_case(path: Path, facts: list[Triple]) -> list[Triple]:
+def _in_one_case(path: str | Path, facts: list[Triple]) -> list[Triple]:
     """Give each relation its commonest letter case. Names keep theirs, which may tell two apart."""
     names: dict[str, str] = {}
     for name in (name for fact in facts for name in (fact.subject, fact.object)):
@@ -129,24 +68,16 @@ def _answers(chain: Walk, objects: _Objects) -> list[str]:
     return list(dict.fromkeys([chain[-1].object, *reached]))
 
 
-def _held_out(chains: list[Walk], objects: _Objects, size: float) -> set[tuple[str, str]]:
-    """Hold out the facts of whole chains, as facts drawn one by one would seldom connect."""
-    chosen: set[tuple[str, str]] = set()
-    for chain in sorted(chains, key=lambda chain: len(chain) == 1):
-        for key in {(fact.subject, fact.relation) for fact in chain} - chosen:
-            chosen.add(key)
-            size -= len(objects[key])
-        if size <= 0:
-            break
-    return chosen
-
-
 def _question(chain: Walk) -> str:
     return f"What is {describe(chain)}?"
 
 
-def _one_per_question(chains: list[Walk]) -> list[Walk]:
-    return list({_question(chain).lower(): chain for chain in chains}.values())
+def _draw(seed: int, *texts: str) -> float:
+    """Draw a number from 0 to 1 that depends on these texts alone, and not on the rest of a table.
+
+    Every choice of a split is made with it, so a question keeps its split when the table grows.
+    """
+    return random.Random(f"{seed} {texts}".lower()).random()
 
 
 def dataset_rows(facts: list[Triple], hops: int, seed: int) -> dict[str, list[dict[str, Any]]]:
@@ -157,36 +88,86 @@ def dataset_rows(facts: list[Triple], hops: int, seed: int) -> dict[str, list[di
 
     def askable(some: list[Triple]) -> list[Walk]:
         few = [fact for fact in some if len(objects[fact[:2]]) <= _MOST_ANSWERS]
-        return [
-            chain for chain in walks(few, hops, rng, SIZES["train"]) if _answers(chain, objects)
-        ]
+        chains = [c for c in walks(few, hops, rng, SIZES["train"]) if _answers(c, objects)]
+        return sorted(chains, key=lambda chain: _draw(seed, "order", _question(chain)))
 
-    seen = askable(facts)
+    held: set[tuple[str, str]] = set()
     if len(facts) >= _ENOUGH_TO_HOLD_OUT:
-        held = _held_out(seen, objects, min(HELD_OUT * len(facts), SIZES["train"] / 2))
+        share = HELD_OUT
+        while share * len(facts) > _MOST_HELD_OUT:  # Halving keeps the share steady as facts come.
+            share /= 2
+        held = {key for key in objects if _draw(seed, *key) < share}
         seen = askable([fact for fact in facts if fact[:2] not in held])
-        unseen = _one_per_question(askable([fact for fact in facts if fact[:2] in held]))
-        case = "Valid and test chains use only held-out facts, which no training chain has."
+        unseen = askable([fact for fact in facts if fact[:2] in held])
+        tell(f"{len(facts):,} different facts. Valid and test chains use only held-out facts.")
     else:
-        longer = _one_per_question([chain for chain in seen if len(chain) > 1])
-        unseen = longer if len(longer) >= 10 else _one_per_question(seen)
-        held, unseen = set(), unseen[: max(2, round(HELD_OUT * len(unseen)))]
-        case = (
-            f"Under {_ENOUGH_TO_HOLD_OUT} facts are too few to hold any out: test questions are "
-            "new, but training chains also use their facts."
+        seen = askable(facts)
+        unseen = _new_questions(seen, seed)
+        tell(
+            f"{len(facts):,} different facts. Under {_ENOUGH_TO_HOLD_OUT} are too few to hold any "
+            "out: test questions are new, but training chains also use their facts."
         )
-    cut = min(max(len(unseen) // 3, 1), SIZES["valid"])
-    splits = {"train": [], "valid": unseen[:cut], "test": unseen[cut:][: SIZES["test"]]}
-    home = {_question(chain).lower(): split for split in splits for chain in splits[split]}
-    splits["train"] = [chain for chain in seen if _question(chain).lower() not in home]
-    del splits["train"][SIZES["train"] :]
+    splits = _divide(seen, unseen, held, seed)
     if not all(splits.values()):
         raise UserError(
-            f"{len(facts)} facts give too few questions: at least three are needed, each with at "
-            f"most {_MOST_ANSWERS} answers"
+            f"{len(facts)} facts give too few questions. Each split needs one, training needs each "
+            f"relation and length of chain that test has, and none may have over {_MOST_ANSWERS} "
+            "answers."
         )
+    _ask_for_unused_facts(splits, facts, held, objects)
+    records = {split: [_record(chain, objects) for chain in own] for split, own in splits.items()}
+    room = max(SIZES["train"] - len(splits["train"]), 0)
+    for chain, question in other_phrasings(splits["train"], seed)[:room]:
+        records["train"].append(_record(chain, objects) | {"question": question})
+    return records
 
-    # The PLM is taught only the facts that some chain has, so the others get a question each.
+
+def _new_questions(chains: list[Walk], seed: int) -> list[Walk]:
+    """Choose a small table's valid and test questions. If there are enough, all are multi-hop."""
+    longer = [chain for chain in chains if len(chain) > 1]
+    pool = longer if len(longer) >= 10 else chains
+    pool = sorted(pool, key=lambda chain: _draw(seed, _question(chain)))
+    drawn = sum(_draw(seed, _question(chain)) < HELD_OUT for chain in pool)
+    # Valid and test need a question each, so a very small table gives up those it can best spare.
+    uses = Counter(fact.relation for chain in chains for fact in chain)
+    if drawn < 4:
+        pool.sort(key=lambda chain: min(uses[fact.relation] for fact in chain) == 1)
+    return pool[: max(drawn, min(4, len(pool) - 1))]
+
+
+def _divide(seen: list[Walk], unseen: list[Walk], held: set[tuple[str, str]], seed: int) -> _Chains:
+    """Make the splits. A fact that training turns out to need is taken out of `held`."""
+
+    def lessons(chain: Walk) -> set[str | int]:
+        return {len(chain), *(fact.relation for fact in chain)}
+
+    new = {_question(chain).lower(): chain for chain in unseen}
+    train = [chain for chain in seen if _question(chain).lower() not in new][: SIZES["train"]]
+    learnt, freed, before = set().union(*map(lessons, train)), set(), len(train)
+    for question, chain in list(new.items()):
+        if not lessons(chain) <= learnt:
+            train.append(new.pop(question))
+            learnt |= lessons(chain)
+            freed |= held & {fact[:2] for fact in chain}
+    if moved := len(train) - before:
+        tell(
+            f"Training needs each relation and length of chain, so it takes {moved} more for that."
+        )
+    held -= freed
+    rest = [chain for chain in new.values() if freed.isdisjoint(fact[:2] for fact in chain)]
+    rest.sort(key=lambda chain: _draw(seed, "order", _question(chain)))
+    valid = [chain for chain in rest if _draw(seed, "valid", _question(chain)) < 1 / 3]
+    valid = valid if 0 < len(valid) < len(rest) else rest[:1]
+    taken = set(valid)
+    test = [chain for chain in rest if chain not in taken]
+    return dict(zip(SPLITS, (train, valid[: SIZES["valid"]], test[: SIZES["test"]]), strict=True))
+
+
+def _ask_for_unused_facts(
+    splits: _Chains, facts: list[Triple], held: set[tuple[str, str]], objects: _Objects
+) -> None:
+    """The PLM is taught only the facts that some chain has, so the others get a question each."""
+    home = {_question(chain).lower(): split for split in splits for chain in splits[split]}
     left_out, used = 0, {fact for chains in splits.values() for chain in chains for fact in chain}
     for fact in (fact for fact in facts if fact not in used):
         split = home.get(_question((fact,)).lower(), "valid" if fact[:2] in held else "train")
@@ -194,16 +175,14 @@ def dataset_rows(facts: list[Triple], hops: int, seed: int) -> dict[str, list[di
             splits[split].append((fact,))
         else:
             left_out += 1
-    tell(f"{len(facts):,} different facts. {case}")
     if left_out:
         warn(
             f"{left_out:,} facts are in no question, so the PLM will not learn them. The limits "
             f"are {_MOST_TRAINING:,} training questions, and {_MOST_ANSWERS} answers to each."
         )
-    return {split: [_row(chain, objects) for chain in own] for split, own in splits.items()}
 
 
-def _row(chain: Walk, objects: _Objects) -> dict[str, Any]:
+def _record(chain: Walk, objects: _Objects) -> dict[str, Any]:
     answers = _answers(chain, objects)
     answer = answers if answers[1:] else answers[0]
     return {"question": _question(chain), "answer": answer, "facts": chain}

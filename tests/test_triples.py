@@ -3,6 +3,8 @@
 import csv
 import io
 import random
+import zipfile
+from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
@@ -51,8 +53,10 @@ def test_a_table_as_spreadsheets_save_it_gives_the_same_facts(tmp_path):
     [
         ("a,r,b\nc,r,d,e\n", "line 2: more than three columns"),
         ("subject,relation,object\na,r,b, Jr.\n", "line 2 has more cells"),
-        ("subject,relation,object\na,r,b\nc,r\n", "line 3: the object is empty"),
+        ("subject,relation,object\na,r,b\n,r,c\n", "line 3: the subject is empty"),
         ('subject,relation,object\na,r,"b\nc,r,d\n', "quote"),
+        ('subject,relation,object\na,r,"b\nc,r,d"\n', "holds whole rows"),
+        ("Town,Area,Rank\nA,x,1\nB,x,Rank\nC,x,3\nD,y,4\nE,y,5\n", "--wide"),
         ("a,r,b;r;c\n", "either of two separators"),
         ("a r b\n", "no rows of three columns"),
         ("".join(f"a{i},b{i},r\n" for i in range(30)), "does not look like relations"),
@@ -97,7 +101,7 @@ def test_a_table_with_a_billion_walks_gives_a_bounded_dataset(capsys):
     into = [Triple(f"n{i}", "member", f"hub{i % 2}") for i in range(4000)]
     out = [Triple(f"hub{i % 2}", f"r{i}", f"n{i}") for i in range(12000)]
     splits = dataset_rows(into + out, 4, 0)
-    assert len(splits["train"]) == 10_000 and len(splits["test"]) == 400
+    assert len(splits["train"]) == 10_000 and 0 < len(splits["test"]) <= 400
     assert max(len(row["facts"]) for row in splits["train"]) == 4
     assert "facts are in no question" in capsys.readouterr().err
 
@@ -114,3 +118,165 @@ def test_the_seed_draws_the_questions(tmp_path):
         for i, seed in enumerate((1, 1, 2))
     )
     assert first == again != other
+
+
+SHIPS = [
+    Triple("Tern", "captain", "Windy Halyard"),
+    Triple("Skua", "captain", "Salty Bowline"),
+    Triple("Tern", "rig", "ketch"),
+    Triple("Skua", "rig", "yawl"),
+]
+
+
+def written(tmp_path, header, line, name="t.csv"):
+    """A table of SHIPS, with a line such as "{s},{r},{o}" for each fact."""
+    lines = [line.format(s=s, r=r, o=o, n=n) for n, (s, r, o) in enumerate(SHIPS)]
+    (tmp_path / name).write_text("\n".join([header, *lines]), encoding="utf-8")
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    "header, line",
+    [
+        ("Entity,Property,Value,Source", "{s},{r},{o},register"),
+        ("Subject,Relation,Value,From,To", "{s},{r},{o},1920,1940"),
+        ("from,to,head,relation,tail", "1920,1940,{s},{r},{o}"),
+        ("source,relation,target,p", "{s},{r},{o},0.5"),
+        ("subject_id,subject,relation,object", "{n},{s},{r},{o}"),
+        ("subjectLabel,propertyLabel,valueLabel", "{s},{r},{o}"),
+        ("", "{s}|{r}|{o}"),
+        ("| subject | relation | object |\n|---|---|---|", "| {s} | {r} | {o} |"),
+        ("subject,relation,object", '"{s}" , "{r}" , "{o}" '),
+        ("subject,relation,object,note", '{s},{r},{o},"Checked.\nSee 3, 4, and 9"'),
+        ("subject,relation,object", "{s},{r},{o}\n\ufeffSubject,Relation,Object"),
+        ("subject,relation,object", "tail,head,predicate\n{o},{s},{r}"),
+        ("subject,relation,object", "{s},{r},{o}\n{s},owner,"),
+    ],
+)
+def test_a_long_table_with_one_reading_needs_no_flag(tmp_path, capsys, header, line):
+    assert read_triples(written(tmp_path, header, line)) == SHIPS
+    said = capsys.readouterr().err
+    assert "the subject is column" in said and ("no object" in said) == ("owner" in line)
+
+
+@pytest.mark.parametrize(
+    "header, line, columns",
+    [
+        ("subject,subjectLabel,predicate,object", "id{n},{s},{r},{o}", "subjectLabel predicate 4"),
+        ("Entity,Property,Value,Source,Target", "{s},{r},{o},a,b", "entity property value"),
+        ("Ship,Attribute,Detail", "{s},{r},{o}", "ship attribute detail"),
+        ("", "{s}\t{o}\t{r}", "1 3 2"),
+        ("", "{n},{s},{r},{o}", "2 3 4"),
+    ],
+)
+def test_a_long_table_with_two_readings_is_settled_by_columns(tmp_path, header, line, columns):
+    path = written(tmp_path, header, line)
+    assert "--columns" in refusal(converted, path, tmp_path / "out")
+    dataset = converted(path, tmp_path / "out", "--columns", *columns.split())
+    assert set(dataset.clozes) == {fact.text for fact in SHIPS}
+
+
+@pytest.mark.parametrize("columns, cause", [("a b c", "no header here"), ("1 2 9", "3 columns")])
+def test_columns_that_the_table_lacks_are_refused(tmp_path, columns, cause):
+    path = written(tmp_path, "", "{s},{r},{o}")
+    assert cause in refusal(converted, path, tmp_path / "out", "--columns", *columns.split())
+
+
+def test_a_wide_table_is_never_read_as_long_and_gives_a_fact_for_each_filled_cell(tmp_path):
+    rng, path = random.Random(0), tmp_path / "t.csv"
+    for _ in range(200):
+        header = ["Ship", *rng.sample(["Rig", "Captain", "Launch year", "Port"], rng.randint(1, 4))]
+        ships = [
+            [f"Ship {i}", *(rng.choice(["a, b", "c", f"{i}{own}", ""]) for own in header[1:])]
+            for i in range(rng.randint(2, 30))
+        ]
+        facts = [Triple(own[0], header[i], own[i]) for own in ships for i in range(1, len(header))]
+        order = rng.choice([range(len(header)), rng.sample(range(len(header)), len(header))])
+        table = [[own[i] for i in order] for own in [header, *ships[:1], header, *ships[1:]]]
+        text = io.StringIO()
+        csv.writer(text, delimiter=rng.choice(",;\t|")).writerows(
+            rng.choice([[], [["Fleet"]]]) + table
+        )
+        path.write_text(text.getvalue(), encoding=rng.choice(["utf-8", "utf-8-sig"]))
+        with pytest.raises(UserError, match="--wide"):
+            read_triples(path)
+        found = read_triples(path, wide="" if order[0] == 0 else "ship")
+        assert set(found) == {fact for fact in facts if fact.object}, text.getvalue()
+
+
+def test_the_wide_flag_may_come_before_the_file(tmp_path):
+    (tmp_path / "t.csv").write_text("Ship,Rig\nTern,ketch\nSkua,yawl\nAuk,sloop")
+    convert.main(["triples", "--wide", str(tmp_path / "t.csv"), "--out", str(tmp_path / "out")])
+    assert "yawl is Rig of Skua" in load_dataset(tmp_path / "out").clozes
+
+
+def test_quotes_that_are_part_of_a_name_stay_in_a_tsv_and_are_refused_in_a_csv(tmp_path):
+    facts = read_triples(written(tmp_path, "subject\trelation\tobject", '{s}\t{r}\t"Old" {o}'))
+    assert facts[0].object == '"Old" Windy Halyard'
+    with pytest.raises(UserError, match="line 2: a quote is out of place"):
+        read_triples(written(tmp_path, "subject,relation,object", '{s},{r},"Old" {o}'))
+
+
+def test_a_spreadsheet_and_n_triples_are_named_with_what_to_export(tmp_path):
+    with zipfile.ZipFile(tmp_path / "t.xlsx", "w") as book:
+        book.writestr("xl/workbook.xml", "")
+    assert "spreadsheet" in refusal(converted, tmp_path / "t.xlsx", tmp_path / "out")
+    path = written(tmp_path, "# ships", '<urn:{n}> <urn:{r}> "{o}, a, b" .', "t.nt")
+    assert "N-Triples" in refusal(converted, path, tmp_path / "out")
+
+
+def test_the_converter_shows_three_questions_and_warns_of_a_relation_that_is_no_noun(
+    tmp_path, capsys
+):
+    converted(EXAMPLE / "books.csv", tmp_path / "books")
+    said = capsys.readouterr().err
+    assert said.count("\n  What is") == 3 and said.count("\n    ") == 1 + 2 + 3
+    assert "warning" not in said
+    for relation in ("was born in", "locatedIn", "has_part", "directed"):
+        read_triples(written(tmp_path, "subject,relation,object", "{s}," + relation + ",{o}"))
+        assert f"What is the {relation} of" in capsys.readouterr().err
+
+
+def staff(departments):
+    facts = [Triple(f"e{i}", "department", f"d{i % departments}") for i in range(400)]
+    return facts + [Triple(f"d{i}", "head", f"h{i}") for i in range(departments)]
+
+
+@pytest.mark.parametrize("facts", [staff(12), staff(1), staff(3)[380:], FACTS + SHIPS])
+def test_training_has_each_relation_and_each_length_that_test_has(facts):
+    for seed in range(12):
+        splits = dataset_rows(facts, 3, seed)
+        train, test = (
+            {
+                part
+                for row in splits[name]
+                for f in row["facts"]
+                for part in (f[1], len(row["facts"]))
+            }
+            for name in ("train", "test")
+        )
+        assert test <= train
+
+
+@pytest.mark.parametrize("count", [60, 400, 4000])
+def test_a_question_keeps_its_split_when_the_table_grows(count):
+    def homes(facts):
+        splits = dataset_rows(facts, 2, 0)
+        return {row["question"]: name for name in splits for row in splits[name]}
+
+    facts = random_facts(random.Random(1), count, count // 2)
+    before, after = homes(facts[3:]), homes(facts[::-1])
+    shared = before.keys() & after.keys()
+    assert sum(before[question] == "test" for question in shared) >= 10
+    assert {q for q in shared if (before[q] == "train") != (after[q] == "train")} == set()
+    assert count > 400 or all(before[question] == after[question] for question in shared)
+
+
+def test_only_training_questions_come_in_other_phrasings():
+    splits = dataset_rows(read_triples(EXAMPLE / "books.csv"), 3, 0)
+    asked = Counter(tuple(row["facts"]) for row in splits["train"])
+    assert set(asked.values()) == {5} and len({row["question"] for row in splits["train"]}) > 600
+    for row in splits["train"]:
+        assert all(part in row["question"] for part in (row["facts"][0][0], row["facts"][-1][1]))
+    for row in splits["valid"] + splits["test"]:
+        assert row["question"].startswith("What is the") and tuple(row["facts"]) not in asked
