@@ -24,7 +24,7 @@ _SHAPE = {"width", "heads", "layers"}
 _TUNING = {"dropout", "freeze-embeddings"}
 _ROUNDS = {"mask", "filler", "respell", "scatter"}
 _PROJECTION = {"projection-std", "plain-projection"}
-_PROMPTER = {"prompter", "freeze-prompter", "clip-apart", *_PROJECTION}
+_PROMPTER = {"prompter", "freeze-prompter", "clip-apart", "hide-context", *_PROJECTION}
 _LOOP = {"train-seed", "max-steps"}
 _OTHERS = {
     "enhance",
@@ -130,7 +130,7 @@ def inputs(name: str, settings: Settings) -> set[str]:
     if method.has_prompter:
         keys |= _PROMPTER | (shape(settings.prompter) or {"random-prompter"})
     if not method.has_prompt_vectors:
-        keys -= _PROJECTION
+        keys -= {*_PROJECTION, "hide-context"}
     if method.takes_extra_questions:
         keys |= {"extra-questions"}
     if settings.plain_projection:

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import mean
 from typing import Any
 
 import metrics
-from changes import changed_files, differing
+from changes import changed_files
 from errors import UserError, warn
 from results import COLUMNS, combine, markdown, question_scores, results, table
 from rows import Row
@@ -57,11 +57,9 @@ def _code_changed(run: Run, other: Run) -> list[str]:
 
 
 def _changed(run: Run, other: Run) -> dict[str, list[Any]]:
-    """Return the flags that differ. The training seed is left out, as it follows --seed."""
-    changed = differing(
-        run.settings, replace(other.settings, train_seed=run.settings.training_seed)
-    )
-    return {f"--{key}": list(values) for key, values in changed.items()}
+    """Return what differs, by flag. The training seed is left out, as it follows --seed."""
+    changed = {k: values for k, values in run.differences(other).items() if k != "train-seed"}
+    return {key if key.endswith(" data") else f"--{key}": own for key, own in changed.items()}
 
 
 def _warn_unless_repeats(runs: list[Run]) -> None:
@@ -118,17 +116,19 @@ def arms(runs: list[Run]) -> list[Arm]:
                 f"{base.path} and {run.path} have different test questions, so they cannot be "
                 "paired. To repeat a run on the same data, use --train-seed, not --seed."
             )
-        for group in groups:
-            alike = not _changed(group[0], run) and not _code_changed(group[0], run)
-            if (
-                alike
-                and _scored(group[0]) == _scored(run)
-                and run.settings.training_seed not in _seeds(group)
-            ):
-                group.append(run)
-                break
-        else:
-            groups.append([run])
+        alike = [
+            group
+            for group in groups
+            if not (_changed(group[0], run) or _code_changed(group[0], run))
+            and run.settings.training_seed not in _seeds(group)
+        ]
+        if repeats := [group for group in alike if _scored(group[0]) == _scored(run)]:
+            repeats[0].append(run)
+            continue
+        groups.append([run])
+        if alike:
+            other = alike[0][0].path
+            warn(f"{run.path} is not pooled with {other}: it has other rows, or one is unfinished")
     if len(groups) == 1:  # Only the seeds differ, so the seeds are what is compared.
         groups = [[run] for run in runs]
     found = []

@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,11 +13,17 @@ class UserError(Exception):
     pass
 
 
+def printable(text: str) -> str:
+    """Spell out control characters, so that a user's text cannot give orders to the terminal."""
+    controls = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+    return re.sub(controls, lambda found: ascii(found[0])[1:-1], text)
+
+
 def tell(message: str) -> None:
     """Print on stderr, from the first process only. Work goes on if nobody is reading."""
     if os.environ.get("RANK", "0") == "0":
         with suppress(BrokenPipeError):
-            print(message, file=sys.stderr)
+            print(printable(message), file=sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -67,7 +74,7 @@ def explained(
         tell(f"\n{interrupted}")
         sys.exit(130)
     except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))
     except (MemoryError, RuntimeError) as error:
         # CUDA and MPS say the first, the CPU's allocator says the second.
         signs = ("out of memory", "can't allocate memory")

@@ -6,7 +6,8 @@ shows a question or a chain, only loose words, and facts and names that are draw
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import cycle, islice
@@ -170,6 +171,27 @@ def rounds(settings: Settings) -> dict[str, Callable[[Parts, Dataset], FineTunin
     first = FillerTuning if settings.filler else lambda parts, dataset: FineTuning(parts)
     methods = {"enhance": first, "respell": RespellTuning, "scatter": ScatterTuning}
     return {name: methods[name] for name in settings.rounds}
+
+
+@contextmanager
+def hiding_the_context(method: Method) -> Iterator[None]:
+    """While a prompter trains, show the PLM only the prompts half of the time, if that is on.
+
+    A PLM that always sees the context finds each subject there by itself. Some prompters from
+    scratch then never learn to pass a name on. They fail on third hops, or learn facts by heart.
+    """
+    source = method.source
+
+    def sometimes_empty(context: Context) -> list[int]:
+        hides = method.training and random.random() < 0.5
+        return method.tokenizer.join(()) if hides else source(context)
+
+    if method.settings.hide_context and method.has_prompter:
+        vars(method)["source"] = sometimes_empty
+    try:
+        yield
+    finally:
+        vars(method).pop("source", None)
 
 
 def with_names_swapped(

@@ -151,6 +151,7 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=number(int, 1, MOST_STEPS + 1), help="recall this many facts in a chain")
     add("--projection-std", type=_REAL, help="the spread of the initial weights of the projection")
     add("--plain-projection", action=switch, help="use PyTorch's default linear layer for that")
+    add("--hide-context", action=switch, help="hide the context from the PLM in half of training")
     add("--uniform-prompts", action=switch, help="start Prompt-Tuning from noise, not from words")
     add("--clip-apart", action=switch, help="clip the projection and the stopper separately")
     add("--stopper-weight", type=_REAL, help="the weight of the stopper's loss (0: no stopper)")
@@ -294,7 +295,12 @@ def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
     if args.data_dir and args.dataset not in CORPORA:
         warn(f"--data-dir has no effect: it is for {', '.join(CORPORA)}")
     args.seed, args.data_dir = settings.seed, args.data_dir or Path("data")
-    args.method = args.method or ["icap"]
+    args.method = args.method or ["pointer" if settings.preset == "pointer" else "icap"]
+    # The pointer answers best with its stopper, so that preset saves the time of other readers.
+    if settings.preset == "pointer" and {*args.method} - {"oracle"} == {"pointer"}:
+        args.read_rows = args.read_rows or (
+            ["pointer-stopper"] if settings.stopper_weight else None
+        )
     args.all_rows = "all" in args.method
     args.method = _methods(args)
     if args.reask and not set(args.method) & set(METHODS):
@@ -346,6 +352,8 @@ def rows_for(
     wanted = getattr(args, "read_rows", None) or [*rows, "qa"]
     if unknown := {*wanted} - {*rows, "qa", "oracle"}:
         raise UserError(f"--read-rows has no {min(unknown)}. Choose from: {', '.join(rows)}.")
+    if "qa" in (getattr(args, "read_rows", None) or ()) and "qa" not in args.method:
+        warn("--read-rows qa has no effect: --method does not name qa")
     others = [*rows, "qa"] if "qa" in args.method else rows
     return rows, ["oracle", *(row for row in others if row in wanted)]
 

@@ -115,6 +115,15 @@ def interval(values: Sequence[float]) -> float:
     return 100 * 1.96 * math.sqrt(sum((value - mean) ** 2 for value in padded)) / len(padded)
 
 
+def bounds(values: Sequence[float]) -> list[float]:
+    """Return the two ends of that interval (Agresti and Coull, 1998), in percent.
+
+    Its centre is the mean with the four added values, and not the plain mean.
+    """
+    centre, margin = percent([*values, 0, 0, 1, 1]), interval(values)
+    return [max(centre - margin, 0.0), min(centre + margin, 100.0)]
+
+
 def difference(differences: Sequence[float]) -> dict[str, float]:
     """Return the mean of paired differences and its 95% interval in percent, wins and losses.
 

@@ -107,17 +107,23 @@ class Dot(NamedTuple):
     value: float  # in percent
     margin: float
     singles: list[float]  # the values whose mean this is
+    bounds: Sequence[float] = ()  # the ends of the error bar, if it is not centred on the value
+
+    @property
+    def _ends(self) -> Sequence[float]:
+        return self.bounds or (self.value - self.margin, self.value + self.margin)
 
 
 def intervals(caption: str, dots: list[Dot], joined: bool) -> Html:
     """Draw evenly spaced dots with error bars. A ring shows one of the values behind a mean."""
-    lowest = min(min(dot.value - dot.margin, *dot.singles) for dot in dots)
+    lowest = min(min(dot._ends[0], *dot.singles) for dot in dots)
     floor, shapes, centres = max(10 * int(lowest / 10), 0), [], []
-    for i, (colour, label, value, margin, singles) in enumerate(dots):
-        heights = (max(value - margin, floor), min(value + margin, 100), value, *singles)
+    for i, dot in enumerate(dots):
+        colour, label, (least, most) = dot.colour, dot.label, dot._ends
+        heights = (max(least, floor), min(most, 100), dot.value, *dot.singles)
         shares = ((height - floor) / (100 - floor) for height in heights)
         low, high, (x, y), *rings = (_place((i + 0.5) / len(dots), share) for share in shares)
-        title = tag("title", f"{value:.1f} ±{margin:.1f}")
+        title = tag("title", f"{dot.value:.1f} ({least:.1f}-{most:.1f})")
         shapes += [_line([low, high], colour), _label(label, x, _BOTTOM + 13, "middle")]
         shapes.append(tag("circle", title, cx=x, cy=y, r=2, fill=colour))
         for _, ring in rings if rings[1:] else ():

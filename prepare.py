@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from _support.parts import blueprint
-from changes import conflicts, differing, flat, inputs, recipe_keys, taking
+from changes import differing, flat, inputs, recipe_keys, taking
 from data import Dataset, Example
 from devices import Machine
 from errors import UserError, warn
@@ -51,12 +52,15 @@ def _checksum(examples: list[Example]) -> str:
     return digest.hexdigest()
 
 
-def _changed_data(run: Run, dataset: Dataset) -> list[str]:
-    return [
-        f"the data of the {split} split has changed"
-        for split, examples in dataset.splits.items()
-        if _checksum(examples) != run.checksums[split]
-    ]
+def _in_words(differences: dict[str, list[Any]]) -> str:
+    if "seed" in differences:  # The training seed follows it by default, and goes without saying.
+        differences.pop("train-seed", None)
+    return "; ".join(
+        f"the data of the {key.split()[0]} split has changed"
+        if key.endswith(" data")
+        else f"--{key} was {was} and is now {now}"
+        for key, (was, now) in differences.items()
+    )
 
 
 def _keeping_defaults(run: Run, settings: Settings) -> Settings:
@@ -70,7 +74,7 @@ def _keeping_defaults(run: Run, settings: Settings) -> Settings:
     else:
         # Format 1 does not record which settings came from flags. It lacked the `later` settings,
         # and there `prefix-single` ignored a flag such as --prefix-lr.
-        later = {"swap-names", "uniform-prompts", "plain-projection", "clip-apart"}
+        later = {"swap-names", "uniform-prompts", "plain-projection", "clip-apart", "hide-context"}
         chosen = set(flat(replace(settings, recipes={}))) - later | {*now} & later
         for name in settings.recipes:
             chosen |= {key for key in recipe_keys(name) if now.get(key, "").startswith(name)}
@@ -94,19 +98,24 @@ def _started(run: Run) -> list[str]:
     return [*run.trained, *run.unfinished(), *(["recall"] if run.rows() else [])]
 
 
-def _continuing(run: Run, settings: Settings, dataset: Dataset) -> Settings:
+def _continuing(old: Run, wanted: Run) -> Settings:
     """Return the settings to go on with. Refuse a change that saved work depends on."""
-    old = run.settings
-    recipes, options = old.recipes | settings.recipes, old.options | settings.options
-    settings = _keeping_defaults(run, replace(settings, recipes=recipes, options=options))
-    if differences := conflicts(_started(run), old, settings) or _changed_data(run, dataset):
+    then, now = old.settings, wanted.settings
+    merged = replace(now, recipes=then.recipes | now.recipes, options=then.options | now.options)
+    settings = _keeping_defaults(old, merged)
+    differences = old.differences(replace(wanted, settings=settings), _started(old))
+    # The dtype may change, because float32 is the remedy for a training that overflows.
+    was, dtype = differences.pop("dtype", ("", ""))
+    if was and dtype not in was.split():
+        warn(f"{old.path} was trained in {was}, so only its unfinished work gets {dtype}")
+    if differences:
         raise UserError(
-            f"{run.path} is a different run: {'; '.join(differences)}. "
+            f"{old.path} is a different run: {_in_words(differences)}. "
             "Repeat its flags and data, or choose another --out."
         )
-    for name in run.trained:
-        run.require(name)
-    run.warn_if_source_changed()
+    for name in old.trained:
+        old.require(name)
+    old.warn_if_source_changed()
     return settings
 
 
@@ -160,19 +169,25 @@ class Draft:
     ) -> "Draft":
         names, given = [*settings.rounds, *methods, "oracle", "reader"], settings.given or {}
         settings = replace(settings, recipes={name: settings.recipes[name] for name in names})
+        parts = dataset.splits | ({"extra": dataset.extra} if dataset.extra else {})
+        checksums = {name: _checksum(examples) for name, examples in parts.items()}
+        dtypes = {machine.device.type: str(machine.dtype).removeprefix("torch.")}
+        run = Run(path, machine, settings, checksums, dataset.relations, 0, 0, dtypes=dtypes)
         if old := _reopen(path, machine):
-            settings = _continuing(old, settings, dataset)
-        elif base and (differences := _changed_data(base, dataset)):
-            raise UserError(f"--from needs the data of {base.path}, but {'; '.join(differences)}")
+            settings = _continuing(old, run)
+            run = replace(old, settings=settings, checksums=checksums, dtypes=old.dtypes | dtypes)
+        elif base:
+            found = base.differences(run, ["enhance"]).items()
+            if changed := {
+                k: own for k, own in found if k.endswith(("data", "sizes")) or k == "seed"
+            }:
+                raise UserError(f"--from needs the data of {base.path}, but {_in_words(changed)}")
         blueprints = {role: _blueprint(role, old or base, settings, dataset) for role in KINDS}
         _check_models(settings, dataset, blueprints, _changed_roles(old or base, settings), names)
 
-        checksums = {split: _checksum(examples) for split, examples in dataset.splits.items()}
-        limit, steps = dataset.limit(blueprints["plm"][1].encode), settings.steps or dataset.steps
-        run = old or Run(path, machine, settings, checksums, dataset.relations, steps, limit)
-        run = replace(run, settings=settings, steps=steps, data_flags=data_flags or run.data_flags)
-        run.dtypes[machine.device.type] = str(machine.dtype).removeprefix("torch.")
-        loan = Loan.of(base, settings, methods) if base and not old else None
+        run.limit = run.limit or dataset.limit(blueprints["plm"][1].encode)
+        run.steps, run.data_flags = settings.steps or dataset.steps, data_flags or run.data_flags
+        loan = Loan.of(base, run, methods) if base and not old else None
         _warn_of_futility(run, dataset, methods, given)
         sizes = " / ".join(str(len(split)) for split in dataset.splits.values())
         run.tell(f"{path}: {sizes} questions, {len(dataset.clozes)} facts, {machine.device}")
@@ -259,6 +274,11 @@ def _check_models(
     _check_lengths(dataset, "PLM", blueprints["plm"], max(map(max, lengths.values())))
     if slots := [sum(own) for name, own in lengths.items() if Row.parse(name).method.has_prompter]:
         _check_lengths(dataset, "prompter", blueprints["prompter"], max(slots))
+    if unread := [e for e in dataset.extra if tokenizer.unknown_words(f"{e.question} {e.answer}")]:
+        warn(
+            f"{len(unread)} of the {len(dataset.extra)} extra questions have words that the "
+            "models lack and read as <unk>. Raise --sizes, or use pretrained models."
+        )
     for role in fresh:
         _check_words(dataset, role, blueprints[role], getattr(settings, role))
 
@@ -296,6 +316,8 @@ def _warn_of_futility(
         used.discard("cite")
     for flag in sorted({*given.values()} - {given[key] for key in used & given.keys()}):
         warn(f"--{flag} has no effect: nothing that this command trains depends on it")
+    if "respell" in run.settings.rounds and not dataset.relations:
+        warn("--respell has no effect: with no triples, its round only repeats the plain clozes")
     if longer := sum(len(example.facts) > run.steps for example in dataset.splits["test"]):
         warn(
             f"{longer} test chains are longer than the {run.steps} facts that are recalled, so "

@@ -250,7 +250,7 @@ def _axis(every: list[Arm]) -> tuple[str | None, list[tuple[str, Arm]]]:
     if len(flags) != 1 or any(arm.code_changed for arm in every):
         return None, [(str(number), arm) for number, arm in enumerate(every, 1)]
     (flag,) = flags
-    values = [(flat(arm.runs[0].settings).get(flag[2:]), arm) for arm in every]
+    values = [(arm.runs[0].decisive().get(flag.removeprefix("--")), arm) for arm in every]
     values.sort(key=lambda pair: (pair[0] is not None, pair[0]))
     return flag, [(spelt(value), arm) for value, arm in values]
 
@@ -296,7 +296,8 @@ def sweep(runs: list[Run], row: str | None = None) -> str:
             own = rows[every.index(arm)]
             values = arm.values(own, metric)
             mean, margin = metrics.percent(values), metrics.interval(values)
-            dots.append(pages.Dot(colour, label, mean, margin, arm.by_seed(own, metric)))
+            singles = arm.by_seed(own, metric)
+            dots.append(pages.Dot(colour, label, mean, margin, singles, metrics.bounds(values)))
         caption = f"{COLUMNS[metric]} of {title} by {flag or 'run'}, with 95% intervals"
         plots.append(pages.intervals(caption, dots, joined=bool(flag)))
     methods, plms = [], []

@@ -10,7 +10,8 @@ import metrics
 from attention import closest
 from corpora import load_split, read_predictions, take
 from data import SPLITS, Example
-from errors import UserError, tell
+from errors import UserError, printable, tell
+from prompter import STOP_ABOVE
 from rows import KINDS, Row
 from runs import Run
 
@@ -46,16 +47,22 @@ def question_scores(run: Run) -> dict[str, dict[str, list[float]]]:
 
 
 def results(run: Run) -> Results:
-    rows, intervals, parameters, n = {}, {}, {}, len(run.gold())
+    rows, intervals, bounds, parameters, n = {}, {}, {}, {}, len(run.gold())
     for row, scores in question_scores(run).items():
         rows[row] = {"n": n} | {m: metrics.percent(v) for m, v in scores.items()}
         intervals[row] = {metric: metrics.interval(values) for metric, values in scores.items()}
+        bounds[row] = {metric: metrics.bounds(values) for metric, values in scores.items()}
         parameters[row] = run.trained.get(Row.parse(row).training, 0)
     known = list(run.known().values())
     knowledge = {"knowledge": metrics.percent(known)} if known else {}
     if run.settings.extra_questions:
         knowledge["extra_questions"] = run.settings.extra_questions
-    return knowledge | {"rows": rows, "intervals": intervals, "parameters": parameters}
+    return knowledge | {
+        "rows": rows,
+        "intervals": intervals,
+        "bounds": bounds,
+        "parameters": parameters,
+    }
 
 
 def combine(runs: list[Run]) -> Results:
@@ -79,12 +86,22 @@ def combine(runs: list[Run]) -> Results:
     return combined
 
 
+def _with_bounds(mean: float, bounds: list[float]) -> str:
+    return f"{mean:.1f} ({bounds[0]:.1f}-{bounds[1]:.1f})"
+
+
 def cells(result: Results) -> list[list[str]]:
-    rows, margins = result["rows"], result.get("intervals") or result.get("std", {})
+    def figure(row: str, metric: str) -> str:
+        if "bounds" in result:
+            return _with_bounds(rows[row][metric], result["bounds"][row][metric])
+        margins = result.get("std") or result["intervals"]
+        return f"{rows[row][metric]:.1f} ±{margins[row][metric]:.1f}"
+
+    rows = result["rows"]
     shown = [metric for metric in COLUMNS if any(metric in scores for scores in rows.values())]
     lines = [["row", "trained", *(COLUMNS[metric] for metric in shown)]]
     for row, scores in rows.items():
-        figures = [f"{scores[m]:.1f} ±{margins[row][m]:.1f}" if m in scores else "" for m in shown]
+        figures = [figure(row, metric) if metric in scores else "" for metric in shown]
         lines.append([row, f"{result['parameters'][row]:,}", *figures])
     return lines
 
@@ -105,10 +122,10 @@ def notes(result: Results) -> list[str]:
         if "stop_accuracy" in scores:
             lines.append(f"{row} ends {scores['stop_accuracy']:.1f}% of chains at the gold length.")
     for scores in list(result["rows"].values())[:1]:
-        margin = "a 95% interval"
+        margin = "brackets hold a 95% interval"
         if "runs" in result:
-            margin = f"the standard deviation over {result['runs']} runs"
-        lines.append(f"{scores['n']:.0f} test questions; ± is {margin}.")
+            margin = f"± is the standard deviation over {result['runs']} runs"
+        lines.append(f"{scores['n']:.0f} test questions; {margin}.")
     return lines
 
 
@@ -171,7 +188,7 @@ def on_dataset(args: argparse.Namespace) -> str:
     means = {metric: metrics.percent(scores[metric]) for metric in COLUMNS if metric in scores}
     if args.json:
         return json.dumps({"n": len(examples), **means})
-    figures = [f"{mean:.1f} ±{metrics.interval(scores[m]):.1f}" for m, mean in means.items()]
+    figures = [_with_bounds(mean, metrics.bounds(scores[m])) for m, mean in means.items()]
     return markdown([["questions", *(COLUMNS[m] for m in means)], [str(len(examples)), *figures]])
 
 
@@ -186,11 +203,23 @@ class Reply:
     unknown: list[str]  # the question's words that the PLM has no token for
     citation: str = ""  # what the reader said before its answer
 
+    @property
+    def doubts(self) -> list[str]:
+        """Why the answer may be wrong: it rests on an unknown word, or on an untaught fact."""
+        doubts = [f"The run does not know the word {word}." for word in dict.fromkeys(self.unknown)]
+        for number, step in enumerate(self.steps, 1):
+            if step.get("taught") is False:
+                doubts.append(f"Fact {number} was never taught.")
+            if step.get("stop", 0) > STOP_ABOVE:  # Any later facts are surplus.
+                break
+        return doubts
+
     def as_json(self) -> str:
         """Return one line, in the format of predictions."""
         steps = [{k: v for k, v in step.items() if k != "attended"} for step in self.steps]
-        answer = {} if self.answer is None else {"answer": self.answer}
+        answer: dict[str, Any] = {} if self.answer is None else {"answer": self.answer}
         answer |= {"citation": self.citation} if self.citation else {}
+        answer |= {"doubts": self.doubts} if self.doubts else {}
         record = {"question": self.question, "recalled": self.facts, **answer, "steps": steps}
         return json.dumps(record)
 
@@ -209,7 +238,10 @@ class Reply:
             if "nearest" in step:
                 details.append(f"prompts nearest to: {closest(step['nearest'])}")
             lines += [f"     {'; '.join(details)}"] if details else []
-        if self.answer is None:
-            return "\n".join([*lines, "No answer: the read stage has not run for this row."])
         lines += [f"Citing: {self.citation}"] if self.citation else []
-        return "\n".join([*lines, f"Answer: {self.answer}"])
+        if self.answer is None:
+            lines.append("No answer: the read stage has not run for this row.")
+        else:
+            doubts = f"  (Doubtful. {' '.join(self.doubts)})" if self.doubts else ""
+            lines.append(f"Answer: {self.answer}{doubts}")
+        return printable("\n".join(lines))

@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from _support.parts import build_bart, build_prompter
-from changes import SOURCE, changed_files
+from changes import SOURCE, changed_files, flat, inputs
 from corpora import read_predictions
-from data import Example, Triple
+from data import SPLITS, Example, Triple
 from devices import CPU, Machine, seed_everything
 from errors import UserError, warn
 from files import read_json, read_records, stems, write_json, write_records
@@ -27,7 +27,8 @@ from settings import ROUNDS, SCRATCH, Recipe, Settings
 from tokenizer import Tokenizer
 from weights import KINDS, copy_tensors, load_config, read_tensors, write_tensors
 
-# Format 2 lacks `Settings.options`. Format 1 also lacks the fields of `Run` after `trained`.
+# Format 2 lacks `Settings.options`, `Run.trained_in` and the extra questions' checksum. Format 1
+# also lacks the other fields of `Run` after `trained`.
 FORMAT = 3
 
 
@@ -52,7 +53,7 @@ class Run:
     path: Path
     machine: Machine
     settings: Settings  # It holds only the recipes that this run uses.
-    checksums: dict[str, str]  # for each split of the data
+    checksums: dict[str, str]  # for each split of the data, and for the "extra" questions
     relations: list[str]
     steps: int  # the number of facts in a recalled chain
     limit: int  # the most tokens in a recalled fact or an answer
@@ -63,6 +64,7 @@ class Run:
     borrowed: list[str] = field(default_factory=list)  # the PLM and oracle, if --from lent them
     data_flags: dict[str, str] = field(default_factory=dict)  # where the data is, for --from
     dtypes: dict[str, str] = field(default_factory=dict)  # the last one used on each kind of device
+    trained_in: dict[str, str] = field(default_factory=dict)  # the dtype of each started training
 
     @staticmethod
     def open(path: str | Path, machine: Machine = CPU) -> "Run":
@@ -100,6 +102,39 @@ class Run:
         record = {k: v for k, v in vars(self).items() if k not in ("path", "machine")}
         record["settings"] = asdict(self.settings)
         write_json(self.path / "run.json", {"format": FORMAT, **record})
+
+    def decisive(self, trainings: Collection[str] = ()) -> dict[str, Any]:
+        """Return the record of all that decides the results: the settings, data and dtype.
+
+        The dtype is that of these trainings, or else of all that this run did not borrow.
+        """
+        record = flat(self.settings) | {f"{k} data": v[:12] for k, v in self.checksums.items()}
+        names = trainings or self.trained.keys() - self.borrowed
+        used = {self.trained_in[n] for n in names if n in self.trained_in} or {
+            *self.dtypes.values()
+        }
+        return record | ({"dtype": " and ".join(sorted(used))} if used else {})
+
+    def differences(self, other: "Run", trainings: Collection[str] = ()) -> dict[str, list[Any]]:
+        """Compare two runs' records, as far as they matter to these trainings, or else in full.
+
+        Resuming, --from and --compare all ask this. What an older format lacks is skipped.
+        """
+        ours, theirs = self.decisive(trainings), other.decisive(trainings)
+        keys = {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
+        if trainings:
+            used = {
+                key for n in trainings for run in (self, other) for key in inputs(n, run.settings)
+            }
+            used |= {"extra data"} if "extra-questions" in used else set()
+            keys &= {*used, "dtype", *(f"{split} data" for split in SPLITS)}
+        # A setting that draws other data explains that difference, so it is listed alone.
+        if keys & {"seed", "extra-questions", "sizes"}:
+            keys -= {"extra data"}
+        is_drawn = self.settings.dataset == "world" or any(self.settings.sizes)
+        if "sizes" in keys or ("seed" in keys and is_drawn):
+            keys -= {f"{split} data" for split in SPLITS}
+        return {key: [ours[key], theirs[key]] for key in sorted(keys)}
 
     def weights_path(self, name: str) -> Path:
         if name == "enhance":
@@ -162,7 +197,8 @@ class Run:
     def begin(self, name: str, step: int) -> None:
         if step == 0:
             self.sources[name] = SOURCE
-            self.write(self.save_record)
+        self.trained_in[name] = str(self.machine.dtype).removeprefix("torch.")
+        self.write(self.save_record)
         self.write(partial(self.rewind_log, name, step))
 
     def warn_if_source_changed(self) -> None:

@@ -1,4 +1,4 @@
-"""Everything that decides a run's results, and the three presets."""
+"""Everything that decides a run's results, and the presets."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ ROUNDS = ("enhance", "respell", "scatter")  # Enhancement runs the rounds that a
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one model is trained. The optimiser and the schedule are the same for all models."""
+    """How one model is trained. Every model gets AdamW, with a warm-up and a linear decay."""
 
     lr: float
     epochs: int
@@ -67,6 +67,7 @@ class Settings:
     given: dict[str, str] | None = field(default=None, compare=False)
     # These are the hyperparameters that methods declare for themselves, in `Method.options`.
     options: dict[str, Any] = field(default_factory=dict)
+    hide_context: bool = False
 
     @property
     def training_seed(self) -> int:
@@ -94,16 +95,16 @@ class Settings:
 
 TINY = Settings(
     projection_std=0.06,  # A prompter from scratch learns to copy sooner with larger prompts.
+    hide_context=True,
     recipes={
         "enhance": Recipe(3e-3, 80, 64, (0, 2), min_steps=1000),
         "respell": Recipe(1e-3, 10, 64),
-        # With a lower rate or fewer epochs, some seeds are still on a plateau when the rate decays.
-        "icap": Recipe(3e-3, 6, 32, (6, 2), min_steps=400),
-        "prompt": Recipe(0.25, 6, 32, (6, 2), min_steps=400),
-        "prefix": Recipe(0.25, 6, 32, (10, 10), min_steps=400),
-        "finetune": Recipe(2e-4, 6, 32, min_steps=400),
+        "icap": Recipe(1.5e-3, 5, 32, (6, 2), min_steps=400),
+        "prompt": Recipe(0.25, 5, 32, (6, 2), min_steps=400),
+        "prefix": Recipe(0.25, 5, 32, (10, 10), min_steps=400),
+        "finetune": Recipe(2e-4, 5, 32, min_steps=400),
         "pointer": Recipe(1.5e-3, 4, 32, min_steps=400),
-        "qa": Recipe(2e-4, 6, 32, min_steps=400),
+        "qa": Recipe(2e-4, 5, 32, min_steps=400),
         "oracle": Recipe(1e-3, 2, 32, min_steps=180),
         "reader": Recipe(1e-3, 1, 32, min_steps=90),
     },
@@ -115,7 +116,7 @@ _TINY_ON_REAL_NAMES = replace(
     swap_names=True,
     recipes={
         name: replace(recipe, min_steps=_MIN_STEPS.get(name, 800))
-        for name, recipe in (TINY.recipes | {"icap": Recipe(1.5e-3, 6, 32, (6, 2))}).items()
+        for name, recipe in TINY.recipes.items()
     },
 )
 
@@ -141,6 +142,19 @@ SMALL = Settings(
     },
 )
 SMALL_SLICE = (200, 40, 100)  # This slices the paper's datasets. A user's own is used whole.
+
+# The pointer shows the PLM nothing but clozes, so it needs respelling in place of scattering.
+_POINTER = replace(
+    SMALL,
+    preset="pointer",
+    scatter=False,
+    respell=True,
+    recipes=SMALL.recipes
+    | {
+        "enhance": Recipe(2e-4, 8, 16, min_steps=120),
+        "oracle": Recipe(1e-4, 1, 8, min_steps=100),
+    },
+)
 
 PAPER = Settings(
     preset="paper",
@@ -182,7 +196,7 @@ PAPER_RECIPES = {
         "qa": Recipe(8e-5, 30, 8),
     },
 }
-MICRO_BATCH = {"tiny": 256, "small": 64, "paper": 32}
+MICRO_BATCH = {"tiny": 256, "small": 64, "paper": 32, "pointer": 64}
 TINY_EPOCHS_CHANGED = {(60, 80), (9, 4)}  # Nothing here uses this, but it has been released.
 
 
@@ -192,6 +206,9 @@ def preset(name: str, dataset: str) -> Settings:
         return TINY if dataset == "world" else _TINY_ON_REAL_NAMES
     if name == "small":
         return replace(SMALL, sizes=SMALL_SLICE) if dataset in PAPER_RECIPES else SMALL
+    if name == "pointer":
+        sliced = replace(_POINTER, sizes=SMALL_SLICE, extra_questions=1500 * (dataset == "2wiki"))
+        return sliced if dataset in PAPER_RECIPES else _POINTER
     recipes = PAPER_RECIPES["2wiki"] | PAPER_RECIPES.get(dataset, {})
     ours = {"prefix": recipes["prompt"], "reader": recipes["oracle"]}
     ours |= {name: SMALL.recipes[name] for name in ("respell", "pointer")}

@@ -24,7 +24,7 @@ from _support.moved import moved_names
 from data import Dataset, Pair
 from devices import CPU, Machine, seed_everything
 from evaluate import validate
-from filler import rounds, with_names_swapped
+from filler import hiding_the_context, rounds, with_names_swapped
 from model import Bart
 from prompter import METHODS, FineTuning, Method, Parts
 from rows import KINDS, Row, recipe_of
@@ -138,8 +138,10 @@ def train_method(
     method = METHODS[row.family](replace(parts, plm=deepcopy(parts.plm), lengths=recipe.lengths))
     extra = dataset.extra if method.takes_extra_questions else []
     train, valid = pairs_of(dataset.splits["train"] + extra), pairs_of(dataset.splits["valid"])
-    train, recipe = with_names_swapped(train, dataset, recipe, method)  # only if `swap_names`
-    optimise(name, method, recipe, train, valid, machine, journal)
+    # These two kinds of noise are ours. They are for models from scratch, and are otherwise off.
+    train, recipe = with_names_swapped(train, dataset, recipe, method)
+    with hiding_the_context(method):
+        optimise(name, method, recipe, train, valid, machine, journal)
     return method
 
 

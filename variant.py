@@ -15,16 +15,12 @@ from settings import Settings
 def check_base(base: Run, settings: Settings) -> None:
     """Refuse flags that would change the base's data or its PLM."""
     base.require("enhance")
-    if found := conflicts(["enhance"], base.settings, _as_seeded_in(base, settings)):
+    settings = replace(settings, train_seed=base.settings.train_seed)  # Any seed can borrow them.
+    if found := conflicts(["enhance"], base.settings, settings):
         raise UserError(
             f"--from borrows the data and the PLM of {base.path}, but {'; '.join(found)}. "
             "Leave that flag out, or train without --from."
         )
-
-
-def _as_seeded_in(base: Run, settings: Settings) -> Settings:
-    """Ignore the variant's --train-seed, because the PLM and the oracle are lent to any seed."""
-    return replace(settings, train_seed=base.settings.train_seed)
 
 
 @dataclass(frozen=True)
@@ -37,12 +33,13 @@ class Loan:
     rows: list[str]  # the rows whose predictions are copied too
 
     @staticmethod
-    def of(base: Run, settings: Settings, methods: list[str]) -> "Loan":
+    def of(base: Run, run: Run, methods: list[str]) -> "Loan":
         def unchanged(name: str) -> bool:
             same_code = name in base.trained and base.sources.get(name) == SOURCE
-            return same_code and not conflicts([name], base.settings, settings)
+            return same_code and not base.differences(run, [name])
 
-        other_oracle = conflicts(["oracle"], base.settings, _as_seeded_in(base, settings))
+        # As with the PLM, another training seed or dtype does not call for another oracle.
+        other_oracle = base.differences(run, ["oracle"]).keys() - {"train-seed", "dtype"}
         shared = ["enhance"] + ["oracle"] * ("oracle" in base.trained and not other_oracle)
         names, rows = [*shared, *(n for n in methods if n != "oracle" and unchanged(n))], []
         for row in base.rows():
@@ -66,6 +63,7 @@ class Loan:
         run.borrowed, run.trained = self.shared, {name: base.trained[name] for name in names}
         run.sources = {name: base.sources[name] for name in names if name in base.sources}
         logged = [*names, *run.settings.rounds]
+        run.trained_in = {name: own for name, own in base.trained_in.items() if name in logged}
         run.save_history(entry for entry in base.history() if entry["training"] in logged)
         tell(f"borrowed from {base.path}: {', '.join(names)}")
         if edited := {
@@ -78,4 +76,4 @@ class Loan:
 
 
 def borrow(base: Run, run: Run, methods: list[str]) -> None:
-    Loan.of(base, run.settings, methods).copy_into(run)
+    Loan.of(base, run, methods).copy_into(run)

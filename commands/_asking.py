@@ -10,7 +10,9 @@ import torch
 
 import devices
 from _support.text import clean_text
+from _support.typed import Speller
 from attention import describe_step
+from data import parse_triple
 from devices import Machine
 from errors import UserError
 from evaluate import Chains, _read, recall_chains
@@ -33,6 +35,7 @@ class Reasoner:
     read: _Reader | None  # It is None if the read stage has not run.
     machine: Machine
     taught: Collection[str]
+    spell: Callable[[str], str] = str  # It mends a typed question's letter case and final mark.
 
     @overload
     def ask(self, question: str) -> Reply: ...
@@ -46,19 +49,21 @@ class Reasoner:
 
     def ask_all(self, by_origin: dict[str, str]) -> list[Reply]:
         """Answer each question. Its key, such as "FILE, line 3", names it in an error message."""
-        method, questions, replies = self.method, [], []
+        method, typed, questions, replies = self.method, [], [], []
         for origin, question in by_origin.items():
-            questions.append(clean_text(question, "the question", origin))
+            typed.append(clean_text(question, "the question", origin))
+            questions.append(self.spell(typed[-1]))
             if not method.fits((questions[-1],)):
                 raise UserError(f"{origin}: the question is too long for this run's models")
         chains = recall_chains(method, questions, self.scope, self.kind, self.machine)
-        readings = self.read(questions, chains) if self.read else [("", None)] * len(questions)
-        for question, chain, (citation, answer) in zip(questions, chains, readings, strict=True):
+        readings = self.read(questions, chains) if self.read else None
+        for i, (question, chain) in enumerate(zip(questions, chains, strict=True)):
+            citation, answer = readings[i] if readings else ("", None)
             describe = partial(describe_step, method, question, chain, taught=self.taught)
             with self.machine.autocast():
                 steps = [describe(j) for j in range(len(chain.facts))]
             unknown = method.tokenizer.unknown_words(question)
-            replies.append(Reply(question, chain.facts, answer, steps, unknown, citation))
+            replies.append(Reply(typed[i], chain.facts, answer, steps, unknown, citation))
         return replies
 
 
@@ -91,7 +96,9 @@ def reasoner_for(run: Run, name: str | None, reasking: bool) -> Reasoner:
             row = Row(row.family, "reask")
     read = reader_for(run, str(row)) if row.reader in run.trained or run.rule(str(row)) else None
     method, scope = run.load(row.training), run.scope(reasking)
-    return Reasoner(method, row.kind, scope, read, run.machine, run.taught())
+    triples = filter(None, (parse_triple(fact, run.relations) for fact in run.taught()))
+    spell = Speller(method.tokenizer, (t.subject for t in triples), run.gold(1)[0].question)
+    return Reasoner(method, row.kind, scope, read, run.machine, run.taught(), spell)
 
 
 def reader_for(run: Run, row: str) -> _Reader:

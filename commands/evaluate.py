@@ -9,7 +9,7 @@ from commands._asking import dtype_for, reasoner_for
 from compare import compared, scored
 from corpora import CORPORA, built_in
 from data import SPLITS
-from errors import explained, warn, warn_if_given
+from errors import explained, printable, warn, warn_if_given
 from files import read_lines, write_text
 from flags import add_device_flags, number
 from report import report, sweep
@@ -20,7 +20,7 @@ from runs import Run
 def main(argv: list[str] | None = None) -> None:
     args = parse_evaluate_flags(argv)
     with explained(out_of_memory="Close other programs, or choose a --device with more memory."):
-        print(_on_runs(args) if args.runs else on_dataset(args))
+        print(printable(_on_runs(args) if args.runs else on_dataset(args)))
 
 
 def _on_runs(args: argparse.Namespace) -> str:

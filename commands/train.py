@@ -15,7 +15,7 @@ from commands._plan import Plan, plan_command
 from corpora import load_dataset
 from cost import require_disk
 from data import Dataset
-from errors import explained, warn
+from errors import explained, printable, warn
 from files import write_json
 from flags import data_flags, methods_for, parse_flags
 from prepare import Draft, locked, refuse_other_files
@@ -143,4 +143,4 @@ def _read(run: Run, dataset: Dataset, row: str, trains: bool) -> None:
 def _show(run: Run, args: argparse.Namespace) -> None:
     result = results(run)
     write_json(run.path / "results.json", result)
-    print(json.dumps(result) if args.json else worked_example(run) + table(result))
+    print(json.dumps(result) if args.json else printable(worked_example(run) + table(result)))

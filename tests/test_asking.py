@@ -2,14 +2,24 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 from conftest import EXAMPLE, output, refusal, rows_of, smoke
 
+import convert
 import evaluate
+from _support.typed import Speller
 from errors import UserError
 from runs import Run
+from tokenizer import Tokenizer
+
+
+@pytest.fixture(scope="module")
+def ships(tmp_path_factory):
+    flags = ["--dataset", EXAMPLE, "--preset", "tiny", "--max-examples", 99]
+    return smoke(tmp_path_factory.mktemp("ships"), *flags)
 
 
 def test_ask_shows_each_step_and_names_unknown_words(finished, capsys):
@@ -77,3 +87,61 @@ def test_a_run_is_asked_in_the_dtype_that_it_was_trained_in(tmp_path, monkeypatc
     monkeypatch.setattr("model.fused_is_faster", lambda queries: seen.add(queries.dtype))
     output(capsys, run, "--ask", "Who", "--device", "cpu")
     assert seen == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["what is the captain of tern", "WHAT IS THE CAPTAIN OF TERN?", "What Is The captain Of Tern"],
+)
+def test_letter_case_and_a_missing_question_mark_make_no_difference(ships, monkeypatch, typed):
+    reasoner, seen = evaluate.load(ships), []
+    monkeypatch.setattr(reasoner.method, "say", lambda c, _: seen.extend(c) or [("Tern", 1.0)])
+    reply = reasoner.ask(typed)
+    assert seen == [("What is the captain of Tern?",)]
+    assert (reply.question, reply.unknown) == (typed, [])
+
+
+def test_a_word_that_has_two_spellings_is_left_as_it_was_typed():
+    spell = Speller(Tokenizer.from_words(["Is turkey in Turkey."]), ["turkey", "Turkey"], "So.")
+    assert [spell(f"is {word} in") for word in ("Turkey", "turkey")] == [
+        "Is Turkey in",
+        "Is turkey in",
+    ]
+
+
+def test_a_pretrained_run_gets_names_in_the_case_that_it_was_taught():
+    spell = Speller(SimpleNamespace(has_whole_words=False), ["New York", "York", "Red two"], "Who?")
+    assert spell("which river is new york's") == "Which river is New York's?"
+    assert spell("Who made Red Two?") == "Who made Red Two?"
+
+
+@pytest.mark.parametrize(
+    "question, fact, doubt",
+    [
+        ("What is the captain of Gannet?", "Barnacle Buoy is captain of Gannet", None),
+        ("What is the captain of Nobody?", "Barnacle Buoy is captain of Gannet", "the word Nobody"),
+        ("What is the captain of Gannet?", "Tern is captain of Tern", "Fact 1 was never taught"),
+    ],
+)
+def test_a_doubtful_answer_says_so_on_its_line_and_in_json(
+    ships, monkeypatch, question, fact, doubt
+):
+    reasoner = evaluate.load(ships, "icap")  # It goes on past the stopper, with an untaught fact.
+    monkeypatch.setattr(reasoner.method, "say", lambda c, _: [("Tern" if c[0][1:] else fact, 1.0)])
+    reply = reasoner.ask(question)
+    last, record = str(reply).splitlines()[-1], json.loads(reply.as_json())
+    if doubt:
+        assert last.startswith("Answer:") and doubt in last and doubt in record["doubts"][0]
+    else:
+        assert "Doubtful" not in last and "doubts" not in record
+
+
+def test_control_characters_never_reach_the_terminal(tmp_path, capsys):
+    (tmp_path / "t.csv").write_text(
+        "".join(f"a\x1b[2J{i},r\x07,b\x9b{i}\n" for i in range(9)), "utf-8"
+    )
+    convert.main(["triples", str(tmp_path / "t.csv"), "--out", str(tmp_path / "data")])
+    run = smoke(tmp_path / "run", "--dataset", tmp_path / "data", "--preset", "tiny")
+    evaluate.main([str(run), "--ask", "Who\x1b[2J"])
+    said = "".join(capsys.readouterr()) + refusal(evaluate.main, ["no\x1bwhere"])
+    assert "a\\x1b[2J" in said and not {*"\x1b\x07\x9b"} & {*said}

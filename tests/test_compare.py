@@ -6,7 +6,7 @@ import shutil
 import statistics
 
 import pytest
-from conftest import CPU, output, refusal, smoke
+from conftest import CPU, EXAMPLE, output, refusal, smoke
 
 import evaluate
 import metrics
@@ -52,7 +52,7 @@ def test_compare_heads_each_run_with_what_differs_and_pools_seeds(finished, tmp_
     output(capsys, first, base, second, "--compare", "--report", tmp_path / "sweep.html")
     page = (tmp_path / "sweep.html").read_text(encoding="utf-8")
     assert "Evi.R* of icap by --stopper-weight" in page and "Training loss of icap" in page
-    assert page.index("<title>28.6 ±") < page.index("<title>35.7 ±")  # in the flag's order
+    assert page.index("<title>28.6 (") < page.index("<title>35.7 (")  # in the flag's order
 
 
 def test_compare_refuses_other_test_questions(finished, tmp_path):
@@ -117,7 +117,7 @@ def test_a_method_that_the_base_lacks_is_compared_with_icap_and_drawn(tmp_path, 
     for flags in ([], ["--row", "pointer"]):
         output(capsys, base, mine, "--compare", "--report", tmp_path / "page.html", *flags)
         page = (tmp_path / "page.html").read_text(encoding="utf-8")
-        assert "Evi.R* of icap and pointer" in page and "<title>42.9 ±" in page
+        assert "Evi.R* of icap and pointer" in page and "<title>42.9 (" in page
 
 
 def test_an_unfinished_run_is_not_pooled_as_a_repeat(finished, tmp_path, capsys):
@@ -127,3 +127,19 @@ def test_an_unfinished_run_is_not_pooled_as_a_repeat(finished, tmp_path, capsys)
     (unfinished / "predictions" / "prefix.test.jsonl").unlink()
     found = json.loads(output(capsys, base, repeat, unfinished, "--compare", "--json"))
     assert found["pooled"] == [str(base), str(repeat)]
+
+
+def test_other_training_data_and_another_dtype_are_named_and_never_pooled(tmp_path, capsys):
+    folder = shutil.copytree(EXAMPLE, tmp_path / "mine")
+    flags = ["--dataset", folder, "--preset", "tiny", "--max-examples", 99, "--read-rows", "oracle"]
+    base = smoke(tmp_path / "base", *flags)
+    half = smoke(tmp_path / "half", *flags, "--train-seed", 1, "--dtype", "bfloat16")
+    (folder / "train.jsonl").write_text((folder / "train.jsonl").read_text().partition("\n")[2])
+    fewer = smoke(tmp_path / "fewer", *flags, "--train-seed", 2)
+    for other, what in ((half, "--dtype"), (fewer, "train data")):
+        (found,) = json.loads(output(capsys, base, other, "--compare", "--json"))["others"]
+        assert set(found["changed"]) == {what, "--train-seed"}
+        evaluate.main([str(base), str(other)])
+        assert f"differ in {what}." in capsys.readouterr().err
+    output(capsys, base, half, "--compare", "--report", tmp_path / "page.html")
+    assert "by --dtype" in (tmp_path / "page.html").read_text(encoding="utf-8")

@@ -9,6 +9,7 @@ import pytest
 from conftest import EXAMPLE, contents, output, refusal, smoke
 
 import train
+from changes import differing
 from flags import command_of, parse_evaluate_flags, parse_flags
 from prompter import METHODS
 from runs import Run
@@ -38,6 +39,7 @@ def test_a_single_pass_takes_its_methods_flags_and_then_its_own():
         ("--method prefix --stopper-weight 0 --icap-lr 1", "--stopper-weight --icap-lr"),
         ("--no-enhance --mask all --no-filler --enhance-lr 1", "--mask --no-filler --enhance-lr"),
         ("--no-filler --enhance-lengths 0 4", "--enhance-lengths"),
+        ("--read-rows qa icap", "--read-rows"),
         ("--method qa --single-pass", "--single-pass"),
     ],
 )
@@ -148,3 +150,27 @@ def test_a_methods_own_option_is_a_flag_like_any_other(tmp_path, monkeypatch, ca
     assert idle(capsys) == {"--own-size"}
     Mine.options = {"width": 3}
     assert "that name is taken" in refusal(smoke, tmp_path / "clash")
+
+
+def test_respelling_plain_sentences_and_unknown_extra_words_get_a_warning(tmp_path, capsys):
+    for split in ("train", "valid", "test"):
+        rows = [
+            {"question": f"{split}{i}", "answer": "a", "facts": [f"{split}{i} b"]} for i in "123"
+        ]
+        (tmp_path / f"{split}.jsonl").write_text(json.dumps(rows))
+    flags = "--preset tiny --sizes 1 0 0 --extra-questions 2 --respell --stage enhance".split()
+    smoke(tmp_path / "run", "--dataset", tmp_path, *flags)
+    said = capsys.readouterr().err
+    assert "--respell has no effect" in said and "2 of the 2 extra questions have words" in said
+
+
+def test_the_pointer_preset_is_the_recipe_of_the_pointers_short_run():
+    flags = "--dataset 2wiki --no-scatter --respell --method pointer --extra-questions 1500"
+    flags += " --enhance-epochs 8 --oracle-epochs 1 --read-rows pointer-stopper"
+    long, theirs = parse_flags(flags.split())
+    short, ours = parse_flags("--dataset 2wiki --preset pointer".split())
+    assert (ours.method, ours.read_rows) == (theirs.method, theirs.read_rows)
+    assert set(differing(long, short)) == {"preset", "enhance-min-steps", "oracle-min-steps"}
+    for name, pairs in (("enhance", 853), ("oracle", 1700)):  # The minimums are for small tables.
+        assert long.recipes[name].steps(pairs) == short.recipes[name].steps(pairs)
+    assert parse_flags(["--dataset", str(EXAMPLE), "--preset", "pointer"])[0].extra_questions == 0

@@ -3,7 +3,7 @@ import json
 import random
 
 import pytest
-from conftest import EXAMPLE, printed, refusal, rows_of
+from conftest import EXAMPLE, output, printed, refusal, rows_of
 
 import evaluate
 import metrics
@@ -89,3 +89,10 @@ def test_gzipped_predictions_of_a_slice_score_as_their_run_does(finished, tmp_pa
     assert printed(capsys, *flags) == rows_of(finished)["icap"]
     path.write_bytes(packed[:-20])
     assert "cut short" in refusal(printed, capsys, *flags)
+
+
+def test_the_bounds_are_agresti_and_coulls_and_the_table_shows_them(finished, capsys):
+    assert metrics.bounds([1] * 100) == pytest.approx([95.44, 100], abs=0.01)
+    assert metrics.bounds([1] + [0] * 9) == pytest.approx([0, 42.92], abs=0.01)
+    assert printed(capsys, finished)["bounds"]["icap"]["evi_r_star"] == metrics.bounds([0] * 7)
+    assert " 0.0 (0.0-41.0) " in output(capsys, finished)

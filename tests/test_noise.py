@@ -134,3 +134,19 @@ def test_each_round_of_enhancement_trains_with_its_own_noise(parts, world, monke
     opening = plain.partition(" of ")[0]
     assert shown["respell"] > {plain} and all(text.startswith(opening) for text in shown["respell"])
     assert not all(text.startswith(opening) for text in shown["scatter"])
+
+
+@pytest.mark.parametrize(
+    "name, hide, share", [("icap", True, 0.5), ("icap", False, 0), ("prefix", True, 0)]
+)
+def test_only_a_prompters_training_hides_the_context(world, monkeypatch, name, hide, share):
+    def hidden(method):
+        return sum(len(method.source(("Who",))) == 2 for _ in range(400)) / 400
+
+    def look(name, method, *_):
+        seen.extend([hidden(method.train()), hidden(method.eval())])
+
+    monkeypatch.setattr(train, "optimise", look)
+    parts, seen = build_parts(world, replace(TINY, hide_context=hide)), []
+    method = train.train_method(name, parts, world)
+    assert seen == [pytest.approx(share, rel=0.15), 0] and hidden(method.train()) == 0

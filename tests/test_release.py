@@ -58,7 +58,7 @@ def test_every_released_flag_and_choice_is_still_there(release, command):
 def test_a_finished_run_of_each_format_scores_answers_and_reports(capsys, tmp_path, name):
     folder = ROOT / "tests" / name
     stored = json.loads((folder / "results.json").read_text())
-    assert json.loads(output(capsys, folder, "--json")) == stored
+    assert json.loads(output(capsys, folder, "--json")).items() >= stored.items()
     for line in (folder / "predictions" / "icap-stopper.test.jsonl").read_text().splitlines():
         then = json.loads(line)
         now = json.loads(output(capsys, folder, "--ask", then["question"], "--json"))
@@ -95,7 +95,7 @@ def test_a_released_run_can_be_the_base_of_a_variant(tmp_path):
 def test_a_version_1_run_opens_and_answers(capsys):
     folder = ROOT / "tests" / "run-v1"
     stored = json.loads((folder / "results.json").read_text())
-    assert json.loads(output(capsys, folder, "--json")) == stored
+    assert json.loads(output(capsys, folder, "--json")).items() >= stored.items()
     lines = output(capsys, folder, "--ask", "Where was the teacher of Pip born?").splitlines()
     assert lines[1::2] == [
         "  1. Wren is teacher of Pip",

@@ -158,8 +158,8 @@ def test_a_run_keeps_a_default_that_has_since_changed_but_never_overrides_a_flag
     smoke(tmp_path, "--icap-batch", 4, "--stage", "enhance", "prompt")
     monkeypatch.setitem(TINY.recipes, "icap", replace(TINY.recipes["icap"], lr=0.5))
     smoke(tmp_path, "--icap-batch", 4, "--stage", "prompt")
-    assert "keeps the --icap-lr it began with: 0.003, not 0.5" in capsys.readouterr().err
-    assert "--icap-lr was 0.003" in refusal(smoke, tmp_path, "--icap-batch", 4, "--icap-lr", 0.5)
+    assert "keeps the --icap-lr it began with: 0.0015, not 0.5" in capsys.readouterr().err
+    assert "--icap-lr was 0.0015" in refusal(smoke, tmp_path, "--icap-batch", 4, "--icap-lr", 0.5)
     assert "--icap-batch was 4 and is now 32" in refusal(smoke, tmp_path)
 
 

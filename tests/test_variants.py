@@ -7,6 +7,7 @@ import pytest
 from conftest import EXAMPLE, contents, output, refusal, smoke
 
 import changes
+import corpora
 import evaluate
 import train
 
@@ -83,3 +84,26 @@ def test_an_edit_is_named_by_training_scoring_and_asking_and_a_variant_takes_it_
 def test_a_variant_that_cites_does_not_borrow_readers_that_do_not(finished, tmp_path, trainings):
     variant(finished, tmp_path, "--cite", "--method", "icap")
     assert trainings == ["oracle", *ICAP[1:], "reader-unprompted"]
+
+
+def test_a_variant_in_another_dtype_trains_again_all_but_the_plm_and_the_oracle(
+    finished, tmp_path, trainings, capsys
+):
+    variant(finished, tmp_path, "--dtype", "bfloat16", "--method", "icap")
+    assert trainings == [*ICAP, "reader-unprompted"]
+    variant(finished, tmp_path, "--method", "icap")
+    assert "was trained in" not in capsys.readouterr().err
+    variant(finished, tmp_path, "--dtype", "float16", "--method", "icap")
+    assert "only its unfinished work gets float16" in capsys.readouterr().err
+
+
+def test_changed_extra_questions_are_refused_on_resuming_and_not_borrowed(
+    tmp_path, trainings, monkeypatch
+):
+    flags = ["--extra-questions", 3, "--method", "icap", "pointer", "--read-rows", "oracle"]
+    base, drawn = smoke(tmp_path / "base", *flags), corpora._extra_questions
+    monkeypatch.setattr(corpora, "_extra_questions", lambda *args: drawn(*args)[1:])
+    assert "the extra split has changed" in refusal(smoke, base, *flags)
+    trainings.clear()
+    variant(base, tmp_path / "other", *flags)
+    assert trainings == ["pointer", "oracle"]
