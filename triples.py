@@ -2,6 +2,7 @@
 
 import random
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,8 +54,9 @@ def _in_one_case(path: str | Path, facts: list[Triple]) -> list[Triple]:
             warn(f"{path}: names that differ in letter case stay apart, such as {first} and {name}")
             break
     spellings = Counter(fact.relation for fact in facts).most_common()
-    usual = {relation.lower(): relation for relation, _ in reversed(spellings)}
-    return [fact._replace(relation=usual[fact.relation.lower()]) for fact in facts]
+    plain = {own: unicodedata.normalize("NFKC", own).lower() for own, _ in spellings}
+    usual = {plain[relation]: relation for relation, _ in reversed(spellings)}
+    return [fact._replace(relation=usual[plain[fact.relation]]) for fact in facts]
 
 
 def _answers(chain: Walk, objects: _Objects) -> list[str]:

@@ -7,6 +7,7 @@ each of its attributes.
 import csv
 import io
 import re
+import unicodedata
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -113,7 +114,7 @@ def _filled(cells: list[str]) -> list[int]:
 
 
 def _name(heading: str) -> str:
-    return "".join(filter(str.isalnum, heading)).lower()
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", heading))).lower()
 
 
 def _readings(cells: list[str], columns: Sequence[str]) -> list[tuple[int, ...]]:
@@ -198,7 +199,8 @@ def _wide(lines: list[_Line], key: str) -> Iterator[_Line]:
             if len(others) < len({i for _, own in lines for i in _filled(own)} - {subject}):
                 warn(f"{origin}: a column that has no heading is left out")
             continue
-        name = _cell(origin, cells, subject, len(header))
+        if not (name := _cell(origin, cells, subject, len(header)).strip()):
+            raise UserError(f"{origin} has no name. If another column has them, pass --wide KEY.")
         if not (filled := [i for i in _filled(cells) if i in others]):
             yield origin, [name, "", ""]
         yield from ((origin, [name, header[i], cells[i]]) for i in filled)
@@ -241,15 +243,16 @@ def _unheaded_columns(lines: list[_Line]) -> list[int]:
     if len(used) > 3:
         origin = next((own for own, cells in lines if len(_filled(cells)) > 3), origin)
         raise UserError(
-            f"{origin}: more than three columns, with no heading that we know. {_REMEDY}"
+            f"{origin}: more than three columns, with unfamiliar headings or none. {_REMEDY}"
         )
     first, middle, last = (
         Counter(tidy(cells[i]).lower() for _, cells in lines if i in _filled(cells)) for i in used
     )
     # A name may be both a subject and an object, but a relation is seldom either. Where no name
     # is, we go by the fact that relations repeat more than names do.
-    is_names = len(middle.keys() & (first | last).keys()) > len(middle) / 10
-    links = bool(first.keys() & last.keys())
+    is_names = len(middle.keys() & (first | last).keys()) > len(middle) / 3
+    is_names |= len(middle) > max(100, 2 * len(first))
+    links = bool(first.keys() & last.keys()) and len(middle) <= max(len(last), 10)
     repeats = len(middle) < len(last) and len(middle) <= max(len(lines) / 2, 2 * len(first))
     if lines[1:] and (is_names or not (links or repeats)):
         raise UserError(f"{origin}: the middle column does not look like relations. {_REMEDY}")

@@ -5,7 +5,7 @@ import io
 import random
 import zipfile
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, permutations
 from pathlib import Path
 
 import pytest
@@ -34,7 +34,7 @@ def test_a_table_as_spreadsheets_save_it_gives_the_same_facts(tmp_path):
     rng, path = random.Random(0), tmp_path / "facts.csv"
     for _ in range(300):
         rows = [list(fact) for fact in (*FACTS, FACTS[0])]
-        rows[1][1] = rng.choice(["captain", "Captain"])
+        rows[1][1] = rng.choice(["captain", "Captain", "ｃａｐｔａｉｎ"])
         if rng.random() < 0.7:
             case, order = rng.choice([str.upper, str.title, " {} ".format]), rng.sample(range(4), 4)
             rows = [[*row, "a note"] for row in [list(map(case, Triple._fields)), *rows]]
@@ -174,6 +174,19 @@ def test_a_long_table_with_two_readings_is_settled_by_columns(tmp_path, header, 
     assert "--columns" in refusal(converted, path, tmp_path / "out")
     dataset = converted(path, tmp_path / "out", "--columns", *columns.split())
     assert set(dataset.clozes) == {fact.text for fact in SHIPS}
+
+
+def test_a_large_graph_with_no_header_is_read_only_if_the_relation_is_in_the_middle(tmp_path):
+    rng, path = random.Random(0), tmp_path / "graph.tsv"
+    facts = [(f"s{i % 900}", f"r{i % 40}", f"o{rng.randrange(500)}") for i in range(3000)]
+    facts.append(("r1", "r2", "s1"))  # One relation is also a name, and one name links two facts.
+    for order in permutations(range(3)):
+        path.write_text("".join("\t".join(fact[i] for i in order) + "\n" for fact in facts))
+        if order[1] == 1:
+            assert len(read_triples(path)) == len(facts)
+        else:
+            with pytest.raises(UserError, match="--columns"):
+                read_triples(path)
 
 
 @pytest.mark.parametrize("columns, cause", [("a b c", "no header here"), ("1 2 9", "3 columns")])
