@@ -119,6 +119,19 @@ def _continuing(old: Run, wanted: Run) -> Settings:
     return settings
 
 
+def _only_for(trainings: list[str], settings: Settings) -> Settings:
+    """Drop the recipes and options of other trainings, so that their defaults may still change."""
+    declared = {option for name in trainings for option in Row.parse(name).method.options}
+    options = {name: value for name, value in settings.options.items() if name in declared}
+    return replace(settings, recipes={n: settings.recipes[n] for n in trainings}, options=options)
+
+
+def _require_same_data(base: Run, variant: Run) -> None:
+    found = base.differences(variant, ["enhance"])
+    if changed := {k: found[k] for k in found if k.endswith(" data") or k in ("seed", "sizes")}:
+        raise UserError(f"--from needs the data of {base.path}, but {_in_words(changed)}")
+
+
 def refuse_other_files(path: Path) -> None:
     held = {child.name for child in path.glob("*") if not re.match(_LITTER, child.name)}
     if held and not held & {"run.json", ".lock"}:
@@ -168,7 +181,7 @@ class Draft:
         data_flags: dict[str, str] | None = None,
     ) -> "Draft":
         names, given = [*settings.rounds, *methods, "oracle", "reader"], settings.given or {}
-        settings = replace(settings, recipes={name: settings.recipes[name] for name in names})
+        settings = _only_for(names, settings)
         parts = dataset.splits | ({"extra": dataset.extra} if dataset.extra else {})
         checksums = {name: _checksum(examples) for name, examples in parts.items()}
         dtypes = {machine.device.type: str(machine.dtype).removeprefix("torch.")}
@@ -177,11 +190,7 @@ class Draft:
             settings = _continuing(old, run)
             run = replace(old, settings=settings, checksums=checksums, dtypes=old.dtypes | dtypes)
         elif base:
-            found = base.differences(run, ["enhance"]).items()
-            if changed := {
-                k: own for k, own in found if k.endswith(("data", "sizes")) or k == "seed"
-            }:
-                raise UserError(f"--from needs the data of {base.path}, but {_in_words(changed)}")
+            _require_same_data(base, run)
         blueprints = {role: _blueprint(role, old or base, settings, dataset) for role in KINDS}
         _check_models(settings, dataset, blueprints, _changed_roles(old or base, settings), names)
 

@@ -20,7 +20,7 @@ class Traits(nn.Module):
     can_reask = True  # Re-asking could change the facts that it recalls.
     needs_triples = False  # It cannot learn from facts that are plain sentences.
     takes_extra_questions = False  # Its training never runs the PLM, so any question will do.
-    writes_clozes = False  # This is short for the opposite of the four traits above.
+    writes_clozes = False  # A class that sets this to True flips all four of the traits above.
     # The method's own hyperparameters, with their defaults. {"depth": 2} adds the flag --depth.
     options: ClassVar[dict[str, Any]] = {}
     settings: Settings

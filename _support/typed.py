@@ -43,8 +43,12 @@ class Speller:
         for count in range(min(len(pieces), _LONGEST_NAME), 0, -1):
             typed = "".join(pieces[:count]).strip()
             if name := self._names.get(typed.lower()):
-                # A pretrained model can read a name in the case that its writer chose.
-                return count, name if self._known or typed.islower() else typed
+                # A name stays as it was typed if the model can read it so, as with "Red Two".
+                if self._known:
+                    readable = all(piece.strip() in self._known for piece in pieces[:count])
+                else:
+                    readable = not typed.islower()
+                return count, typed if readable else name
         return None
 
     def _word(self, word: str, first: bool) -> str:

@@ -97,7 +97,11 @@ def reasoner_for(run: Run, name: str | None, reasking: bool) -> Reasoner:
     read = reader_for(run, str(row)) if row.reader in run.trained or run.rule(str(row)) else None
     method, scope = run.load(row.training), run.scope(reasking)
     triples = filter(None, (parse_triple(fact, run.relations) for fact in run.taught()))
-    spell = Speller(method.tokenizer, (t.subject for t in triples), run.gold(1)[0].question)
+    # With a film called "The Director", "the director" must still mean the relation.
+    names = (
+        t.subject for t in triples if t.subject.lower().removeprefix("the ") not in run.relations
+    )
+    spell = Speller(method.tokenizer, names, run.gold(1)[0].question)
     return Reasoner(method, row.kind, scope, read, run.machine, run.taught(), spell)
 
 

@@ -35,21 +35,6 @@ def main(argv: list[str] | None = None) -> None:
         _run(settings, args)
 
 
-def _memory_advice(settings: Settings, args: argparse.Namespace) -> str:
-    """A micro-batch saves memory only if it is smaller than the batch, and the batch is large."""
-    names = [*settings.rounds, *args.method, "oracle", "reader"]
-    at_once = min(args.micro_batch, max(settings.recipes[name].batch for name in names))
-    if at_once > 16:
-        return (
-            f"Run the command again with a smaller --micro-batch, such as {at_once // 4}. The "
-            "total batch stays the same, and training goes on from the last checkpoint."
-        )
-    return (
-        "The batches are already small, so the weights and the optimiser take most of it. Close "
-        "other programs, choose a --device with more memory, or use a smaller --plm or --prompter."
-    )
-
-
 def _run(settings: Settings, args: argparse.Namespace) -> None:
     speed = ("micro_batch", "compile", "checkpoint_seconds", "saving_share")
     with devices.start(args.device, args.dtype, **{k: getattr(args, k) for k in speed}) as machine:
@@ -82,15 +67,12 @@ def _run(settings: Settings, args: argparse.Namespace) -> None:
 
 def carry_out(plan: Plan, run: Run, dataset: Dataset) -> None:
     """Take the four stages in order. Each one saves its work, so the same command can resume."""
-    machine = run.machine
     if plan.enhances:
         _enhance(run, dataset)
     if plan.probes:
         probe_knowledge(run, dataset)
     for name in plan.methods:
-        run.finish(
-            name, train.train_method(name, run.start_of(name), dataset, machine, Journal(run))
-        )
+        _prompt(run, dataset, name)
     for row, splits in plan.recalls.items():
         _recall(run, dataset, Row.parse(row), splits)
     for row in plan.answers:
@@ -113,6 +95,11 @@ def probe_knowledge(run: Run, dataset: Dataset) -> None:
             )
 
 
+def _prompt(run: Run, dataset: Dataset, name: str) -> None:
+    method = train.train_method(name, run.start_of(name), dataset, run.machine, Journal(run))
+    run.finish(name, method)
+
+
 def _recall(run: Run, dataset: Dataset, row: Row, splits: list[str]) -> None:
     """Recall and save a row's chains. The method is given the questions and nothing else."""
     method, scope = run.load(row.training), run.scope()
@@ -132,10 +119,11 @@ def _read(run: Run, dataset: Dataset, row: str, trains: bool) -> None:
     questions, recalled = [e.question for e in test], run.chains(row, "test", test)
     if trains:
         chains = {s: run.chains(row, s, dataset.splits[s]) for s in ("train", "valid")}
-        run.finish(
-            name,
-            train.train_reader(row, run.start_of(name), dataset, chains, run.machine, Journal(run)),
+        reader = train.train_reader(
+            row, run.start_of(name), dataset, chains, run.machine, Journal(run)
         )
+        run.finish(name, reader)
+        del reader  # It is loaded again below, as it would be after an interruption.
     answers = [answer for _, answer in reader_for(run, row)(questions, recalled)]
     run.save_predictions(row, "test", questions, recalled, answers)
 
@@ -144,3 +132,18 @@ def _show(run: Run, args: argparse.Namespace) -> None:
     result = results(run)
     write_json(run.path / "results.json", result)
     print(json.dumps(result) if args.json else printable(worked_example(run) + table(result)))
+
+
+def _memory_advice(settings: Settings, args: argparse.Namespace) -> str:
+    """A micro-batch saves memory only if it is smaller than the batch, and the batch is large."""
+    names = [*settings.rounds, *args.method, "oracle", "reader"]
+    at_once = min(args.micro_batch, max(settings.recipes[name].batch for name in names))
+    if at_once > 16:
+        return (
+            f"Run the command again with a smaller --micro-batch, such as {at_once // 4}. The "
+            "total batch stays the same, and training goes on from the last checkpoint."
+        )
+    return (
+        "The batches are already small, so the weights and the optimiser take most of it. Close "
+        "other programs, choose a --device with more memory, or use a smaller --plm or --prompter."
+    )

@@ -102,7 +102,7 @@ def test_letter_case_and_a_missing_question_mark_make_no_difference(ships, monke
 
 
 def test_a_word_that_has_two_spellings_is_left_as_it_was_typed():
-    spell = Speller(Tokenizer.from_words(["Is turkey in Turkey."]), ["turkey", "Turkey"], "So.")
+    spell = Speller(Tokenizer.from_words(["Is turkey in Turkey."]), ["Turkey"], "So.")
     assert [spell(f"is {word} in") for word in ("Turkey", "turkey")] == [
         "Is Turkey in",
         "Is turkey in",

@@ -141,7 +141,8 @@ def test_a_methods_own_option_is_a_flag_like_any_other(tmp_path, monkeypatch, ca
     base = smoke(tmp_path / "base", "--method", "icap", "mine", "--read-rows", "oracle", "--loud")
     assert [Run.open(base).load("mine").option(name) for name in Mine.options] == [2, True]
     assert "--loud" in command_of(Run.open(base)) and "--own-size" not in command_of(Run.open(base))
-    assert "--own-size was 2 and is now 3" in refusal(smoke, base, "--loud", "--own-size", 3)
+    changed = ["--method", "mine", "--loud", "--own-size", 3]
+    assert "--own-size was 2 and is now 3" in refusal(smoke, base, *changed)
     trainings.clear()
     other = smoke(tmp_path / "other", "--from", base, "--own-size", 3, "--read-rows", "oracle")
     assert trainings == ["mine"] and not idle(capsys)

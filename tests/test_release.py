@@ -7,6 +7,7 @@ import shutil
 
 import interface
 import pytest
+import transformers
 from conftest import CPU, EXAMPLE, ROOT, SMOKE, contents, output, refusal, start
 
 import cost
@@ -159,3 +160,17 @@ def test_a_method_that_only_says_it_writes_clozes_has_the_pointers_traits():
 
     for trait in ("has_prompt_vectors", "can_reask", "needs_triples", "takes_extra_questions"):
         assert getattr(Mine, trait) == getattr(Pointer, trait) != getattr(Method, trait)
+
+
+def test_a_run_of_format_2_goes_on_with_its_recipe_and_lends_a_plm_that_transformers_reads(
+    tmp_path, capsys
+):
+    folder = shutil.copytree(ROOT / "tests" / "run-v2", tmp_path / "run")
+    before = contents(folder / "weights")
+    flags = "--width 8 --heads 2 --layers 1 --max-examples 3 --max-steps 30 --train-seed 1"
+    train.main([*flags.split(), "--device", "cpu", "--method", "prompt", "--out", str(folder)])
+    assert "keeps the --hide-context it began with: False" in capsys.readouterr().err
+    assert before.items() < contents(folder / "weights").items()
+    train.main(["--from", str(folder), "--out", str(tmp_path / "new"), "--stage", "enhance"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "new" / "plm")
+    assert tokenizer("Who is")["input_ids"] == Run.open(folder).load("icap").source(("Who is",))

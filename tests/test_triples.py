@@ -183,7 +183,7 @@ def test_a_large_graph_with_no_header_is_read_only_if_the_relation_is_in_the_mid
     for order in permutations(range(3)):
         path.write_text("".join("\t".join(fact[i] for i in order) + "\n" for fact in facts))
         if order[1] == 1:
-            assert len(read_triples(path)) == len(facts)
+            assert len(read_triples(path)) == len(set(facts))
         else:
             with pytest.raises(UserError, match="--columns"):
                 read_triples(path)
