@@ -136,7 +136,7 @@ def parse_example(origin: str, record: dict[str, Any]) -> Example:
             )
     hypernym = text(record["lot_hypernym"], "lot_hypernym") if "lot_hypernym" in record else ""
     if hypernym and len(facts) != 2:
-        raise UserError(f"{origin}: a row with lot_hypernym needs exactly two facts")
+        raise UserError(f"{origin}: a line with lot_hypernym needs exactly two facts")
     question, given = text(record["question"], "the question"), record["answer"]
     listed = given or [""] if isinstance(given, list) else [given]
     answer, *aliases = dict.fromkeys(text(answer, "the answer") for answer in listed)
@@ -161,7 +161,7 @@ def read_examples(path: str | Path) -> list[Example]:
         raise UserError(f"{path}, line 1: the split is empty. It needs at least one question.")
     _warn_of(
         list(filter(_looks_flat, examples)),
-        'a row is read as three sentences. If "facts" is one triple, add inner brackets: [[…]]',
+        'a line is read as three sentences. If "facts" is one triple, add inner brackets: [[…]]',
     )
     return examples
 

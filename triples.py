@@ -138,23 +138,25 @@ def _new_questions(chains: list[Walk], seed: int) -> list[Walk]:
 
 
 def _divide(seen: list[Walk], unseen: list[Walk], held: set[tuple[str, str]], seed: int) -> _Chains:
-    """Make the splits. A fact that training turns out to need is taken out of `held`."""
+    """Make the three splits from the chains for training and those that were set aside.
 
-    def lessons(chain: Walk) -> set[str | int]:
+    If a chain that was set aside has a relation or a length that training lacks, training gets that
+    chain, and its facts are taken out of `held`.
+    """
+
+    def features(chain: Walk) -> set[str | int]:
         return {len(chain), *(fact.relation for fact in chain)}
 
     new = {_question(chain).lower(): chain for chain in unseen}
     train = [chain for chain in seen if _question(chain).lower() not in new][: SIZES["train"]]
-    learnt, freed, before = set().union(*map(lessons, train)), set(), len(train)
+    covered, freed, before = set().union(*map(features, train)), set(), len(train)
     for question, chain in list(new.items()):
-        if not lessons(chain) <= learnt:
+        if not features(chain) <= covered:
             train.append(new.pop(question))
-            learnt |= lessons(chain)
+            covered |= features(chain)
             freed |= held & {fact[:2] for fact in chain}
     if moved := len(train) - before:
-        tell(
-            f"Training needs each relation and length of chain, so it takes {moved} more for that."
-        )
+        tell(f"Training lacked a relation or a length of chain, so it gets {moved} more.")
     held -= freed
     rest = [chain for chain in new.values() if freed.isdisjoint(fact[:2] for fact in chain)]
     rest.sort(key=lambda chain: _draw(seed, "order", _question(chain)))

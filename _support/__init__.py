@@ -1,1 +1,1 @@
-"""Private helpers of the five lesson files. Their public names are imported from those files."""
+"""Private helpers. Whatever a program may use of them is imported from a module in the root."""
