@@ -136,9 +136,9 @@ def arms(runs: list[Run]) -> list[Arm]:
         changed, seeds = _changed(base, group[0]), [_seeds(groups[0]), _seeds(group)]
         if seeds[0] != seeds[1]:
             changed["--train-seed"] = [own if own[1:] else own[0] for own in seeds]
-        methods = [_methods(_scored(own)) for own in (base, group[0])]
-        if {*methods[1]} - {*methods[0]}:
-            changed["--method"] = methods
+        known, own = (_methods(_scored(run)) for run in (base, group[0]))
+        if new := [name for name in own if name not in known]:
+            changed["--method"] = [known[:1], new]
         found.append(Arm(group, _pooled(group), changed, _code_changed(base, group[0])))
     if unknown := [str(run.path) for run in runs if not run.sources]:
         warn(f"{', '.join(unknown)} recorded no source, so edits to the code cannot be listed")

@@ -114,6 +114,7 @@ _MIN_STEPS = {"enhance": 1000, "respell": 0, "oracle": 1200, "reader": 300}  # O
 _TINY_ON_REAL_NAMES = replace(
     TINY,
     swap_names=True,
+    hide_context=False,  # A real name is too long for a few prompts to carry.
     recipes={
         name: replace(recipe, min_steps=_MIN_STEPS.get(name, 800))
         for name, recipe in TINY.recipes.items()

@@ -12,7 +12,7 @@ import train
 from data import Dataset, Example, Triple
 from filler import FillerTuning, RespellTuning, ScatterTuning, with_names_swapped
 from prompter import Method, build_parts
-from settings import TINY, Recipe, Settings
+from settings import TINY, Recipe, Settings, preset
 from tokenizer import Tokenizer
 
 
@@ -150,3 +150,8 @@ def test_only_a_prompters_training_hides_the_context(world, monkeypatch, name, h
     parts, seen = build_parts(world, replace(TINY, hide_context=hide)), []
     method = train.train_method(name, parts, world)
     assert seen == [pytest.approx(share, rel=0.15), 0] and hidden(method.train()) == 0
+
+
+def test_the_context_is_hidden_only_on_the_world():
+    cases = [("tiny", "world"), ("tiny", "mine"), ("small", "2wiki"), ("paper", "2wiki")]
+    assert [preset(*case).hide_context for case in cases] == [True, False, False, False]
