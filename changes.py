@@ -18,11 +18,11 @@ from settings import ROUNDS, SCRATCH, Recipe, Settings
 # An edit to one of these files can change a result. The other files store or show results, or they
 # supply data and settings, which are compared by value.
 _SOURCE_FILES = """checkpoints data evaluate fast_ops filler model prompter rows tokenizer train
-weights _support/citing _support/log _support/parts _support/text _support/traits
-commands/train""".split()
+weights _support/citing _support/log _support/parts _support/quick _support/text
+_support/traits commands/train""".split()
 _SHAPE = {"width", "heads", "layers"}
 _TUNING = {"dropout", "freeze-embeddings"}
-_ROUNDS = {"mask", "filler", "respell", "scatter"}
+_ROUNDS = {"mask", "filler", "respell", "scatter", "quick-enhance", "enhance-until"}
 _PROJECTION = {"projection-std", "plain-projection"}
 _PROMPTER = {"prompter", "freeze-prompter", "clip-apart", "hide-context", *_PROJECTION}
 _LOOP = {"train-seed", "max-steps"}

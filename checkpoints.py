@@ -34,7 +34,10 @@ class Progress(BestEpoch):
         saved = read_tensors(path) if path and path.exists() else {}
         self.step: int = saved.get("step", 0)
         self.unlogged: list[float] = saved.get("unlogged", [])  # losses since the last log entry
+        # Quick enhancement also has to remember which facts it has missed.
+        self.missed_in: Tensor = getattr(model, "missed_in", torch.zeros(1))
         if saved:
+            self.missed_in.copy_(saved.get("missed_in", self.missed_in))
             self.best_score, self.best = saved["best_score"], saved["best"]
             model.load_state_dict(saved["weights"], strict=False)
             optimizer.load_state_dict(saved["optimizer"])
@@ -42,7 +45,7 @@ class Progress(BestEpoch):
 
     def save(self, step: int) -> None:
         self.step = step
-        keys = ("step", "best_score", "best", "unlogged", "weights")
+        keys = ("step", "best_score", "best", "unlogged", "missed_in", "weights")
         state = {key: getattr(self, key) for key in keys}
         state |= {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
         if self.path:
@@ -105,6 +108,7 @@ class Journal(Log):
         machine, began = self._machine, time.monotonic()
         self._check(self._progress.finite(), step)
         self._progress.unlogged = unlogged
+        machine.greatest_of_each(self._progress.missed_in)  # Each process saw only some facts.
         if machine.is_writer:
             self._progress.save(step)
         machine.barrier()  # Every process waits, so that all of them see how long the save took.

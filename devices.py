@@ -153,10 +153,13 @@ class Machine:
 
     def greatest(self, number: int) -> int:
         """Return the greatest of the processes' numbers, without waiting for any device."""
-        if self.processes == 1:
-            return number
-        dist.all_reduce(value := torch.tensor(number), dist.ReduceOp.MAX)
-        return int(value)
+        return int(self.greatest_of_each(torch.tensor(number)))
+
+    def greatest_of_each(self, numbers: Tensor) -> Tensor:
+        """Give each entry of a CPU tensor the greatest value that any process has for it."""
+        if self.processes > 1:
+            dist.all_reduce(numbers, dist.ReduceOp.MAX)
+        return numbers
 
     def map(
         self, work: Callable[[list[Item]], list[Result]], items: Sequence[Item], label: str = ""
@@ -249,4 +252,5 @@ def start(device_name: str | None, dtype: str | None, **options: Any) -> Iterato
         dist.init_process_group("cpu:gloo,cuda:nccl" if machine.device.type == "cuda" else "gloo")
     yield machine
     if processes > 1:
+        dist.barrier()  # A process that exits right after an exchange of tensors can abort.
         dist.destroy_process_group()

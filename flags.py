@@ -59,6 +59,13 @@ def number(kind: type, least: float, below: float = math.inf) -> Callable[[str],
 _COUNT, _POSITIVE, _REAL = number(int, 0, 2**63), number(int, 1, 2**63), number(float, 0)
 
 
+def _percent(text: str) -> float:
+    value = float(text.removesuffix("%"))
+    if not (value == 0 or 1 < value <= 100):
+        raise argparse.ArgumentTypeError(f"must be a percentage such as 97, or 0, not {text}")
+    return value
+
+
 def method_names() -> list[str]:
     """List what --method accepts, such as `icap`, `prefix-single` and `qa`."""
     rows = [Row(name, kind) for kind in KINDS if KINDS[kind].pairs for name in METHODS]
@@ -143,6 +150,8 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("ablations").add_argument
     add("--enhance", action=switch, help="make the PLM memorise the facts first")
+    add("--quick-enhance", action=switch, help="take shortcuts in enhancing a pretrained PLM")
+    add("--enhance-until", type=_percent, metavar="PERCENT", help="stop once so many are known")
     add("--mask", choices=["object", "all", "items"], help="which elements enhancement masks")
     add("--filler", action=switch, help="bury each cloze in random words during enhancement")
     add("--respell", action=switch, help="go on enhancing with subjects spelt in other ways")
@@ -224,7 +233,8 @@ def _defaults(args: argparse.Namespace) -> Settings:
     if not args.base:
         args.dataset = built_in(args.dataset or "world") or args.dataset
         name = args.preset or ("tiny" if args.dataset == "world" else "small")
-        return preset(name, args.dataset)
+        quick = args.plm != SCRATCH if args.quick_enhance is None else args.quick_enhance
+        return preset(name, args.dataset, quick)
     if not args.out or args.out.resolve() == args.base.resolve():
         raise UserError("--from needs an --out of its own")
     # Once a variant has its copies, it no longer needs the run that it came from.
@@ -240,8 +250,8 @@ def _defaults(args: argparse.Namespace) -> Settings:
         args.method = [name for name in method_names() if name in base.trained]
         args.method += ["icap"] * (not any(Row.parse(name).recalls for name in args.method))
         args.reask |= any(row.kind == "reask" for row in base.rows())
-    recipes = preset(base.settings.preset, args.dataset).recipes | base.settings.recipes
-    return replace(base.settings, recipes=recipes)
+    usual = preset(base.settings.preset, args.dataset, base.settings.quick_enhance)
+    return replace(base.settings, recipes=usual.recipes | base.settings.recipes)
 
 
 def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
@@ -260,6 +270,8 @@ def _settings(args: argparse.Namespace, defaults: Settings) -> Settings:
             own |= found
             given |= {f"{name}-{part}": f"{owner}-{part}" for part in found}
         recipes[name] = replace(defaults.recipe(name), **own)
+    if args.enhance_epochs and args.enhance_until is None and not args.base:
+        values["enhance_until"], given["enhance_until"] = 0.0, "enhance-epochs"  # just that many
     if args.plm and not args.reader and not args.base:
         values["reader"], given["reader"] = args.plm, "plm"
     if (
@@ -292,6 +304,8 @@ def parse_flags(argv: list[str] | None) -> tuple[Settings, argparse.Namespace]:
         raise UserError(f"--width and --layers give over {_MOST_PARAMETERS:,} parameters")
     if settings.mask == "items" and args.dataset != "lot":
         raise UserError("--mask items needs --dataset lot: only its facts are lists of objects")
+    if args.quick_enhance and settings.plm == SCRATCH:
+        warn("--quick-enhance is for a pretrained PLM. It leaves a new PLM's encoder untrained.")
     if args.data_dir and args.dataset not in CORPORA:
         warn(f"--data-dir has no effect: it is for {', '.join(CORPORA)}")
     args.seed, args.data_dir = settings.seed, args.data_dir or Path("data")
@@ -369,7 +383,9 @@ def command_of(run: Run) -> str:
     """Return a command that trains this run's rows with its settings."""
     settings = run.settings
     words = ["python", "train.py", "--dataset", run.data_flags.get("dataset", settings.dataset)]
-    defaults = preset(settings.preset, settings.dataset)
+    defaults = preset(settings.preset, settings.dataset, settings.quick_enhance)
+    usual = preset(settings.preset, settings.dataset, settings.plm != SCRATCH)
+    defaults = replace(defaults, quick_enhance=usual.quick_enhance)
     recipes = {name: defaults.recipe(name) for name in settings.recipes}
     defaults = replace(defaults, recipes=recipes, dataset=settings.dataset, reader=settings.plm)
     defaults = replace(defaults, options=dict.fromkeys(settings.options) | _option_defaults())
@@ -380,6 +396,8 @@ def command_of(run: Run) -> str:
     for name, recipe in settings.recipes.items():
         if f"{name}-epochs" in changed and recipe.min_steps:  # That flag would lift the minimum.
             changed[f"{name}-min-steps"] = recipe.min_steps
+    if "enhance-epochs" in changed and settings.enhance_until:  # That flag would lift this too.
+        changed["enhance-until"] = settings.enhance_until
     if settings.training_seed == settings.seed:
         changed.pop("train-seed", None)
     methods = [name for name in method_names() if name in run.trained and name != "oracle"]

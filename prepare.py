@@ -75,6 +75,7 @@ def _keeping_defaults(run: Run, settings: Settings) -> Settings:
         # Format 1 does not record which settings came from flags. It lacked the `later` settings,
         # and there `prefix-single` ignored a flag such as --prefix-lr.
         later = {"swap-names", "uniform-prompts", "plain-projection", "clip-apart", "hide-context"}
+        later |= {"quick-enhance", "enhance-until"}
         chosen = set(flat(replace(settings, recipes={}))) - later | {*now} & later
         for name in settings.recipes:
             chosen |= {key for key in recipe_keys(name) if now.get(key, "").startswith(name)}

@@ -27,8 +27,8 @@ from settings import ROUNDS, SCRATCH, Recipe, Settings
 from tokenizer import Tokenizer
 from weights import KINDS, copy_tensors, load_config, read_tensors, write_tensors
 
-# Format 2 lacks `Settings.options`, `Run.trained_in` and the extra questions' checksum. Format 1
-# also lacks the other fields of `Run` after `trained`.
+# Format 2 lacks the fields of `Settings` from `options` on, `Run.trained_in` and the extra
+# questions' checksum. Format 1 also lacks the other fields of `Run` after `trained`.
 FORMAT = 3
 
 

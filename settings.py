@@ -68,6 +68,8 @@ class Settings:
     # These are the hyperparameters that methods declare for themselves, in `Method.options`.
     options: dict[str, Any] = field(default_factory=dict)
     hide_context: bool = False
+    quick_enhance: bool = False
+    enhance_until: float = 0.0  # a percentage of the facts, or 0 to train for all of the epochs
 
     @property
     def training_seed(self) -> int:
@@ -157,6 +159,9 @@ _POINTER = replace(
     },
 )
 
+# Quick enhancement trains less of the PLM, so it takes a higher rate.
+_QUICK_RECIPES = {"enhance": Recipe(5e-4, 16, 32, min_steps=120), "respell": Recipe(2e-4, 4, 32)}
+
 PAPER = Settings(
     preset="paper",
     plm="facebook/bart-large",
@@ -201,15 +206,23 @@ MICRO_BATCH = {"tiny": 256, "small": 64, "paper": 32, "pointer": 64}
 TINY_EPOCHS_CHANGED = {(60, 80), (9, 4)}  # Nothing here uses this, but it has been released.
 
 
-def preset(name: str, dataset: str) -> Settings:
-    """Return the settings of the preset `name` for this dataset."""
+def preset(name: str, dataset: str, quick: bool = True) -> Settings:
+    """Return the settings of the preset `name` for this dataset.
+
+    `small` and `pointer` have quick enhancement and its recipes, unless `quick` is False.
+    """
     if name == "tiny":
         return TINY if dataset == "world" else _TINY_ON_REAL_NAMES
-    if name == "small":
-        return replace(SMALL, sizes=SMALL_SLICE) if dataset in PAPER_RECIPES else SMALL
-    if name == "pointer":
-        sliced = replace(_POINTER, sizes=SMALL_SLICE, extra_questions=1500 * (dataset == "2wiki"))
-        return sliced if dataset in PAPER_RECIPES else _POINTER
+    if name in ("small", "pointer"):
+        settings = SMALL if name == "small" else _POINTER
+        if dataset in PAPER_RECIPES:
+            settings = replace(settings, sizes=SMALL_SLICE)
+        if (name, dataset) == ("pointer", "2wiki"):
+            settings = replace(settings, extra_questions=1500)
+        if quick:
+            recipes = settings.recipes | _QUICK_RECIPES
+            settings = replace(settings, quick_enhance=True, enhance_until=97.0, recipes=recipes)
+        return settings
     recipes = PAPER_RECIPES["2wiki"] | PAPER_RECIPES.get(dataset, {})
     ours = {"prefix": recipes["prompt"], "reader": recipes["oracle"]}
     ours |= {name: SMALL.recipes[name] for name in ("respell", "pointer")}

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 import data
 from _support.log import Log
 from _support.moved import moved_names
+from _support.quick import Epochs, with_shortcuts
 from data import Dataset, Pair
 from devices import CPU, Machine, seed_everything
 from evaluate import validate
@@ -43,6 +44,7 @@ def optimise(
     valid: Sequence[Pair] = (),
     machine: Machine = CPU,
     journal: Log | None = None,
+    epochs: Epochs = data.epochs,
 ) -> dict[int, float]:
     """Train whatever requires a gradient, and keep the best epoch on `valid`. Return the losses."""
     seed, journal = method.settings.training_seed, journal or Log()
@@ -50,7 +52,7 @@ def optimise(
     model = machine.place(method.train())
     optimizer, scaler = build_optimizer(method, machine)
     with journal.resume(name, steps, method, optimizer, scaler, machine) as done:
-        for step, batch, ends in data.epochs(train, recipe.batch, f"{seed} {name}", done, steps):
+        for step, batch, ends in epochs(train, recipe.batch, f"{seed} {name}", done, steps):
             seed_everything(seed, name, step, machine.rank)
             loss = backward(method, model, batch, machine, scaler)
             update(optimizer, scaler, recipe.lr * schedule(step, steps))
@@ -115,11 +117,12 @@ def enhance_plm(
     """Return the same parts, with a copy of the PLM that has memorised the dataset's facts."""
     settings, parts = parts.settings, replace(parts, plm=deepcopy(parts.plm))
     pairs = data.enhance_pairs(dataset.clozes, settings.mask)
-    # The paper has one round of plain fine-tuning. `filler.py` has our rounds with noise.
+    # The paper has one round of plain fine-tuning. The other rounds and the shortcuts are ours.
     for name, tuning in rounds(settings).items():
         recipe = settings.recipe(name)
-        method = tuning(replace(parts, lengths=recipe.lengths), dataset)
-        optimise(name, method, recipe, pairs, (), machine, journal)
+        own = replace(parts, lengths=recipe.lengths)
+        method, epochs = with_shortcuts(name, tuning(own, dataset), own, dataset, machine)
+        optimise(name, method, recipe, pairs, (), machine, journal, epochs)
     # The paper's two controls erase the PLM's knowledge, to show that the facts come from there.
     seed_everything(settings.training_seed, "control")
     plm = Bart(parts.plm.config) if settings.control == "random-model" else parts.plm.cpu()

@@ -63,21 +63,23 @@ class Log:
     ) -> Iterator[None]:
         """Follow one training. When it ends, the model gets the weights of its best epoch."""
         self._name, self._steps, self._machine, self._kept = name, steps, machine, kept
+        self._step = done
         self._losses: list[Tensor] = []  # since the last entry
         began = time.monotonic()
         with machine.progress(name, steps, done) as self._bar:
             yield
         model.load_state_dict(kept.best, strict=False)
         best = f", {100 * kept.best_score[0]:.1f}% of valid targets exact" if kept.best else ""
-        machine.tell(f"{name}: {steps} steps in {time.monotonic() - began:.0f} s{best}")
+        machine.tell(f"{name}: {self._step} steps in {time.monotonic() - began:.0f} s{best}")
         del self._kept  # This frees the copy of the weights.
 
     def record(self, step: int, loss: Tensor, ends_epoch: bool, valid: Sequence[float]) -> None:
         """Note one step. `valid` is empty, or holds the two scores of `evaluate.validate`."""
         self._losses.append(loss)
-        if step % LOG_EVERY == 0 or ends_epoch:
+        before, self._step = self._step, step  # Quick enhancement skips some numbers.
+        if step // LOG_EVERY > before // LOG_EVERY or ends_epoch:
             self._log(step, valid)
-        self._bar.update()
+        self._bar.update(step - before)
 
     def _log(self, step: int, valid: Sequence[float]) -> None:
         loss = self._machine.mean(torch.stack(self._losses).mean())

@@ -50,6 +50,10 @@ def estimate_plan(draft: Draft, plan: Plan, as_json: bool) -> str:
     cost: dict[str, Any] = {"seconds": time.perf_counter() - began + watch.untaken}
     cost |= _peak_memory(machine)
     cost |= {"disk_gb": kept / 1e9, "checkpoint_gb": temporary / 1e9, "steps": watch.steps}
+    settings = run.settings
+    cost["enhance_at_most"] = "enhance" in watch.steps and (
+        settings.quick_enhance or settings.enhance_until > 0
+    )
     if as_json:
         return json.dumps(cost)
     steps = [["training", "steps"], *([name, f"{n:,}"] for name, n in watch.steps.items())]
@@ -58,6 +62,8 @@ def estimate_plan(draft: Draft, plan: Plan, as_json: bool) -> str:
     lines.append(
         f"Time: {minutes:.1f} minutes" if minutes < 120 else f"Time: {minutes / 60:,.1f} hours"
     )
+    if cost["enhance_at_most"]:
+        lines.append("Enhancement is priced at its most: every epoch, with every fact in full.")
     if "memory_gb" in cost:
         lines.append(f"Peak memory: {cost['memory_gb']:.1f} GB on {machine.device}")
     lines.append(
@@ -147,7 +153,10 @@ class _Rehearsal:
 
     def enhance(self) -> None:
         dataset, machine = self.dataset, self.run.machine
-        plm = Method(train.enhance_plm(self._parts(validates=False), dataset, machine, self.watch))
+        parts = self._parts(validates=False)
+        # A rehearsal cannot tell when the facts will be known, so it never stops early.
+        parts = replace(parts, settings=replace(parts.settings, enhance_until=0.0))
+        plm = Method(train.enhance_plm(parts, dataset, machine, self.watch))
         scope = _scope(plm, self.run.scope(), list(dataset.clozes))
 
         def probe(clozes: list[Any]) -> None:

@@ -45,6 +45,7 @@ def command(out, *flags):
 def test_every_stage_and_method_runs_answers_and_reports(tmp_path, capsys):
     rows = [*METHODS, "icap-reask", "prefix-single"]
     flags = "--method all --respell --scatter --control random-embedding --steps 2".split()
+    flags += ["--quick-enhance", "--enhance-until", 97]
     command(tmp_path, *flags, "--max-steps", 1, "--read-rows", "icap", "pointer-stopper", "qa")
     assert "pretend" in capsys.readouterr().err
     assert sum("em" in scores for scores in rows_of(tmp_path).values()) == 4
@@ -72,6 +73,11 @@ def test_a_training_resumes_where_it_stopped_and_can_be_estimated(tmp_path, monk
     assert Run.open(tmp_path / "cut").history() == Run.open(tmp_path / "whole").history()
     command(tmp_path / "cut", "--estimate")
     assert "Time:" in capsys.readouterr().out
+
+
+def test_quick_enhancement_runs_with_short_targets_and_with_whole_ones(tmp_path):
+    command(tmp_path, "--quick-enhance", "--max-steps", 4, "--stage", "enhance")
+    assert Run.open(tmp_path).history()[-1]["step"] == 4
 
 
 @pytest.mark.parametrize("name", [*METHODS, "filler"])

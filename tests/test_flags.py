@@ -168,8 +168,8 @@ def test_respelling_plain_sentences_and_unknown_extra_words_get_a_warning(tmp_pa
 def test_the_pointer_preset_is_the_recipe_of_the_pointers_short_run():
     flags = "--dataset 2wiki --no-scatter --respell --method pointer --extra-questions 1500"
     flags += " --enhance-epochs 8 --oracle-epochs 1 --read-rows pointer-stopper"
-    long, theirs = parse_flags(flags.split())
-    short, ours = parse_flags("--dataset 2wiki --preset pointer".split())
+    long, theirs = parse_flags([*flags.split(), "--no-quick-enhance"])
+    short, ours = parse_flags("--dataset 2wiki --preset pointer --no-quick-enhance".split())
     assert (ours.method, ours.read_rows) == (theirs.method, theirs.read_rows)
     assert set(differing(long, short)) == {"preset", "enhance-min-steps", "oracle-min-steps"}
     for name, pairs in (("enhance", 853), ("oracle", 1700)):  # The minimums are for small tables.
