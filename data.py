@@ -73,6 +73,7 @@ class Example:
 
 
 Context = tuple[str | Cloze, ...]  # a model's input, in parts that the tokenizer joins
+Chains = Sequence[Iterable[str]]  # the facts of each question's chain
 Splits = dict[str, list[Example]]
 Clozes = dict[str, list[Cloze]]  # The last cloze of each fact is the one that masks its object.
 
@@ -112,9 +113,7 @@ def single_pass_pairs(examples: list[Example]) -> list[Pair]:
     return [Pair((example.question,), JOINER.join(example.facts)) for example in examples]
 
 
-def reader_pairs(
-    examples: list[Example], chains: Sequence[Iterable[str]], cite: bool = False
-) -> list[Pair]:
+def reader_pairs(examples: list[Example], chains: Chains, cite: bool = False) -> list[Pair]:
     """Reading: q and a chain -> the answer. The chain may be gold, recalled or empty."""
     pairs = []
     for example, chain in zip(examples, chains, strict=True):

@@ -3,7 +3,7 @@
 `metrics.py` has the formulas. `python evaluate.py` works on saved runs: see `commands/evaluate.py`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,13 +11,11 @@ import metrics
 from _support.citing import split_citation
 from _support.moved import moved_names
 from _support.text import listed
-from data import Context, Dataset, Example, Pair, enhance_pairs
+from data import Chains, Context, Dataset, Example, Pair, enhance_pairs
 from devices import Machine
 from errors import UserError
 from prompter import Chain, Method
 from rows import KINDS, Scope
-
-Chains = Sequence[Iterable[str]]  # for each question, a `Chain` or a list of facts
 
 
 def recall_chains(

@@ -9,7 +9,7 @@
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,7 @@ import data
 from _support.log import Log
 from _support.moved import moved_names
 from _support.quick import Epochs, with_shortcuts
-from data import Dataset, Pair
+from data import Chains, Dataset, Pair
 from devices import CPU, Machine, seed_everything
 from evaluate import validate
 from filler import hiding_the_context, rounds, with_names_swapped
@@ -152,7 +152,7 @@ def train_reader(
     row: str,
     parts: Parts,
     dataset: Dataset,
-    chains: Mapping[str, Sequence[Iterable[str]]],
+    chains: Mapping[str, Chains],
     machine: Machine = CPU,
     journal: Log | None = None,
 ) -> Method:

@@ -12,10 +12,10 @@ import devices
 from _support.text import clean_text
 from _support.typed import Speller
 from attention import describe_step
-from data import parse_triple
+from data import Chains, parse_triple
 from devices import Machine
 from errors import UserError
-from evaluate import Chains, _read, recall_chains
+from evaluate import _read, recall_chains
 from prompter import Method
 from results import Reply, showcase
 from rows import Row, Scope
