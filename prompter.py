@@ -114,7 +114,8 @@ class ICap(Method):
 
 
 def random_words(table: nn.Embedding, count: int) -> Tensor:
-    return table.weight[torch.randint(table.num_embeddings, (count,))].detach()
+    words = torch.randint(table.num_embeddings, (count,))
+    return table(send(words, table.weight.device)).detach()
 
 
 STOP_ABOVE = 0.5  # The stopper ends a chain when its probability is above this.

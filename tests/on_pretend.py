@@ -71,7 +71,7 @@ def test_a_training_resumes_where_it_stopped_and_can_be_estimated(tmp_path, monk
             command(tmp_path / "cut", *flags)
     command(tmp_path / "cut", *flags)
     assert Run.open(tmp_path / "cut").history() == Run.open(tmp_path / "whole").history()
-    command(tmp_path / "cut", "--estimate")
+    command(tmp_path / "cut", "--max-steps", 4, "--estimate")
     assert "Time:" in capsys.readouterr().out
 
 

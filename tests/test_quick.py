@@ -164,6 +164,19 @@ def test_turning_the_shortcuts_off_brings_back_the_plain_recipes():
     assert preset("pointer", "2wiki").recipes["enhance"] != SMALL.recipes["enhance"]
 
 
+def test_a_run_from_before_the_shortcuts_goes_on_without_them(tmp_path, finished, capsys):
+    flags = ["--preset", "pointer", "--plm", finished / "plm", "--prompter", "scratch"]
+    smoke(tmp_path, *flags, "--no-quick-enhance", "--stage", "enhance")
+    before, record = Run.open(tmp_path).settings, json.loads((tmp_path / "run.json").read_text())
+    for key in ("quick_enhance", "enhance_until"):
+        del record["settings"][key]
+    del record["settings"]["given"]["quick-enhance"]
+    (tmp_path / "run.json").write_text(json.dumps(record | {"format": 2}))
+    smoke(tmp_path, *flags, "--stage", "enhance", "prompt")
+    assert Run.open(tmp_path).settings == before and "pointer" in Run.open(tmp_path).trained
+    assert "keeps the --quick-enhance it began with: False" in capsys.readouterr().err
+
+
 def test_a_share_in_place_of_a_percentage_is_refused(capsys):
     with pytest.raises(SystemExit):
         parse_flags(["--enhance-until", "0.97"])
