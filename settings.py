@@ -160,7 +160,7 @@ _POINTER = replace(
 )
 
 # Quick enhancement trains less of the PLM, so it takes a higher rate.
-_QUICK_RECIPES = {"enhance": Recipe(5e-4, 16, 32, min_steps=120), "respell": Recipe(2e-4, 4, 32)}
+_QUICK_RECIPES = {"enhance": Recipe(5e-4, 16, 32, min_steps=120), "respell": Recipe(2e-4, 5, 16)}
 
 PAPER = Settings(
     preset="paper",

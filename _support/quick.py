@@ -33,7 +33,8 @@ def with_shortcuts(
     epochs: Epochs = data.epochs
     if settings.quick_enhance and name != "scatter":  # Scattering has to train the encoder.
         tuning = QuickTuning(parts, tuning, data.enhance_pairs(dataset.clozes, settings.mask))
-        epochs = partial(tuning.epochs, goal, machine)
+        # Under respelling, the end of a target is no copy of the cloze, so it has to be taught.
+        epochs = partial(tuning.epochs, _WHOLE_SHARE if name == "enhance" else 1, goal, machine)
     if not goal:
         return tuning, epochs
     probes = data.enhance_pairs(dataset.clozes, "items" if settings.mask == "items" else "object")
@@ -112,6 +113,7 @@ class QuickTuning(FineTuning):
 
     def epochs(
         self,
+        whole_share: float,
         goal: float,
         machine: Machine,
         pairs: Sequence[Pair],
@@ -126,7 +128,7 @@ class QuickTuning(FineTuning):
         """
         per_epoch = math.ceil(len(pairs) / size)
         count = math.ceil(steps / per_epoch)
-        first_whole = count - math.ceil(_WHOLE_SHARE * count)
+        first_whole = count - math.ceil(whole_share * count)
         for epoch in range(done // per_epoch, count):
             self.epoch, self.whole, start = epoch, epoch >= first_whole, epoch * per_epoch
             missed_in = machine.greatest_of_each(self.missed_in).tolist()

@@ -65,6 +65,15 @@ def test_only_scattering_trains_the_encoder(parts, world, round_, frozen):
         assert torch.equal(before, after) == same
 
 
+def test_respelling_teaches_whole_targets_from_its_first_step(parts, world, monkeypatch):
+    forward, kinds = QuickTuning.forward, []
+    monkeypatch.setattr(
+        QuickTuning, "forward", lambda own, pairs: kinds.append(own.whole) or forward(own, pairs)
+    )
+    enhanced(parts, world, Recipe(1e-5, 4, 6), quick_enhance=True, respell=True)
+    assert kinds == [False] * 3 + [True] * 5
+
+
 def test_a_short_target_ends_one_token_after_the_gap(quick, parts):
     fact, encode = (
         Triple("Velvet Rumblewood", "composer", "Quince Inchmallow"),
@@ -92,7 +101,7 @@ def test_with_short_targets_a_word_that_no_fact_uses_is_no_rival(quick, parts, p
 def epochs_of(quick, pairs, goal, missed):
     """List each epoch's number, its kind and its pairs, if only the `missed` are never learnt."""
     seen = {}
-    for _, batch, _ in quick.epochs(goal, CPU, pairs, 4, "seed", 0, 8 * 3):
+    for _, batch, _ in quick.epochs(0.25, goal, CPU, pairs, 4, "seed", 0, 8 * 3):
         seen.setdefault((quick.epoch, quick.whole), set()).update(batch)
         quick.missed_in[[pairs.index(pair) for pair in batch if pair in missed]] = quick.epoch
     return seen
