@@ -233,7 +233,7 @@ def _defaults(args: argparse.Namespace) -> Settings:
     if not args.base:
         args.dataset = built_in(args.dataset or "world") or args.dataset
         name = args.preset or ("tiny" if args.dataset == "world" else "small")
-        quick = args.plm != SCRATCH if args.quick_enhance is None else args.quick_enhance
+        quick = bool(args.quick_enhance) if args.plm == SCRATCH else args.quick_enhance
         return preset(name, args.dataset, quick)
     if not args.out or args.out.resolve() == args.base.resolve():
         raise UserError("--from needs an --out of its own")
@@ -384,7 +384,7 @@ def command_of(run: Run) -> str:
     settings = run.settings
     words = ["python", "train.py", "--dataset", run.data_flags.get("dataset", settings.dataset)]
     defaults = preset(settings.preset, settings.dataset, settings.quick_enhance)
-    usual = preset(settings.preset, settings.dataset, settings.plm != SCRATCH)
+    usual = preset(settings.preset, settings.dataset, False if settings.plm == SCRATCH else None)
     defaults = replace(defaults, quick_enhance=usual.quick_enhance)
     recipes = {name: defaults.recipe(name) for name in settings.recipes}
     defaults = replace(defaults, recipes=recipes, dataset=settings.dataset, reader=settings.plm)

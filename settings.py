@@ -206,10 +206,10 @@ MICRO_BATCH = {"tiny": 256, "small": 64, "paper": 32, "pointer": 64}
 TINY_EPOCHS_CHANGED = {(60, 80), (9, 4)}  # Nothing here uses this, but it has been released.
 
 
-def preset(name: str, dataset: str, quick: bool = True) -> Settings:
+def preset(name: str, dataset: str, quick: bool | None = None) -> Settings:
     """Return the settings of the preset `name` for this dataset.
 
-    `small` and `pointer` have quick enhancement and its recipes, unless `quick` is False.
+    `quick` gives `small` or `pointer` quick enhancement. By default, only `pointer` has it.
     """
     if name == "tiny":
         return TINY if dataset == "world" else _TINY_ON_REAL_NAMES
@@ -219,7 +219,7 @@ def preset(name: str, dataset: str, quick: bool = True) -> Settings:
             settings = replace(settings, sizes=SMALL_SLICE)
         if (name, dataset) == ("pointer", "2wiki"):
             settings = replace(settings, extra_questions=1500)
-        if quick:
+        if quick or (quick is None and name == "pointer"):
             recipes = settings.recipes | _QUICK_RECIPES
             settings = replace(settings, quick_enhance=True, enhance_until=97.0, recipes=recipes)
         return settings

@@ -83,6 +83,14 @@ def test_the_stored_predictions_give_the_documented_figures(shared, capsys, row)
     assert shown and shown == {m: f"{scores[m]:.1f}" for m in shown}
 
 
+def test_the_pointer_presets_stored_predictions_give_its_documented_figures(shared, capsys):
+    flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 200, 40, 100]
+    path = ROOT / "docs" / "predictions" / "short" / "pointer-stopper.test.jsonl.gz"
+    scores = printed(capsys, "--predictions", path, *flags)
+    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+    assert f"| `--preset pointer` | {scores['evi_r_star']:.0f} | {scores['em']:.0f} |" in page
+
+
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_each_seeds_stored_predictions_give_its_documented_recall(shared, capsys, seed):
     flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 200, 40, 100]

@@ -165,10 +165,10 @@ def test_respelling_plain_sentences_and_unknown_extra_words_get_a_warning(tmp_pa
     assert "--respell has no effect" in said and "2 of the 2 extra questions have words" in said
 
 
-def test_the_pointer_preset_is_the_recipe_of_the_pointers_short_run():
+def test_without_its_shortcuts_the_pointer_preset_stands_for_eight_flags():
     flags = "--dataset 2wiki --no-scatter --respell --method pointer --extra-questions 1500"
     flags += " --enhance-epochs 8 --oracle-epochs 1 --read-rows pointer-stopper"
-    long, theirs = parse_flags([*flags.split(), "--no-quick-enhance"])
+    long, theirs = parse_flags(flags.split())
     short, ours = parse_flags("--dataset 2wiki --preset pointer --no-quick-enhance".split())
     assert (ours.method, ours.read_rows) == (theirs.method, theirs.read_rows)
     assert set(differing(long, short)) == {"preset", "enhance-min-steps", "oracle-min-steps"}

@@ -18,7 +18,7 @@ from data import Pair, Triple
 from flags import command_of, parse_flags
 from prompter import FineTuning, Method
 from runs import Run
-from settings import SMALL, Recipe, preset
+from settings import Recipe
 
 # This PLM learns its few facts long before the last epoch.
 LEARNING = "--no-filler --width 32 --max-examples 2 --max-steps 999 --stage enhance".split()
@@ -155,6 +155,8 @@ def test_two_processes_agree_on_which_facts_are_due_and_when_to_end(tmp_path):
     "flags, quick, until",
     [
         ("", False, 0),
+        ("--dataset 2wiki", False, 0),
+        ("--dataset 2wiki --quick-enhance", True, 97),
         ("--dataset 2wiki --preset paper", False, 0),
         ("--dataset 2wiki --preset pointer", True, 97),
         ("--dataset 2wiki --preset pointer --plm scratch", False, 0),
@@ -167,10 +169,12 @@ def test_the_shortcuts_are_on_where_they_suit(flags, quick, until):
     assert (settings.quick_enhance, settings.enhance_until) == (quick, until)
 
 
-def test_turning_the_shortcuts_off_brings_back_the_plain_recipes():
-    settings, _ = parse_flags("--dataset 2wiki --no-quick-enhance".split())
-    assert settings.recipes["enhance"] == SMALL.recipes["enhance"] and not settings.enhance_until
-    assert preset("pointer", "2wiki").recipes["enhance"] != SMALL.recipes["enhance"]
+def test_the_shortcuts_come_and_go_with_their_recipes():
+    def recipe(flags):
+        return parse_flags(f"--dataset 2wiki {flags}".split())[0].recipes["enhance"]
+
+    assert recipe("--quick-enhance") == recipe("--preset pointer") != recipe("")
+    assert recipe("--preset pointer --no-quick-enhance").lr == recipe("").lr
 
 
 def test_a_run_from_before_the_shortcuts_goes_on_without_them(tmp_path, finished, capsys):
@@ -194,7 +198,14 @@ def test_a_share_in_place_of_a_percentage_is_refused(capsys):
 
 @pytest.mark.parametrize(
     "flags",
-    ["", "--no-quick-enhance", "--enhance-epochs 3", "--enhance-epochs 3 --enhance-until 97"],
+    [
+        "",
+        "--no-quick-enhance",
+        "--preset small --quick-enhance",
+        "--plm scratch",
+        "--enhance-epochs 3",
+        "--enhance-epochs 3 --enhance-until 97",
+    ],
 )
 def test_a_reports_command_gives_the_same_enhancement(tmp_path, flags):
     settings, _ = parse_flags(f"--dataset 2wiki --preset pointer {flags}".split())
