@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import CPU, SMOKE, contents, smoke
+from conftest import CPU, SMOKE, contents, output, smoke
 from test_devices import torchrun
 
 import data
@@ -228,3 +228,11 @@ def test_an_estimate_prices_every_epoch_even_if_the_plm_knows_the_facts(tmp_path
     capsys.readouterr()
     smoke(tmp_path / "run", *LEARNING, "--plm", known, "--max-steps", 9, "--estimate", "--json")
     assert json.loads(capsys.readouterr().out)["steps"] == {"enhance": 9}
+
+
+def test_a_plm_that_already_knows_the_facts_is_left_as_it_is(tmp_path, capsys):
+    known = smoke(tmp_path / "known", *LEARNING) / "plm"
+    flags = ["--plm", known, "--stage", "enhance", "prompt", "recall", "--max-steps", 2]
+    run = smoke(tmp_path / "run", *LEARNING, *flags)
+    assert contents(run / "plm")["model.safetensors"] == contents(known)["model.safetensors"]
+    assert "Wrote" in output(capsys, run, "--report", tmp_path / "page.html")
