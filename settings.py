@@ -209,7 +209,7 @@ TINY_EPOCHS_CHANGED = {(60, 80), (9, 4)}  # Nothing here uses this, but it has b
 def preset(name: str, dataset: str, quick: bool | None = None) -> Settings:
     """Return the settings of the preset `name` for this dataset.
 
-    `quick` gives `small` or `pointer` quick enhancement. By default, only `pointer` has it.
+    `quick` gives `small` or `pointer` quick enhancement. By default, `pointer` has it on 2Wiki.
     """
     if name == "tiny":
         return TINY if dataset == "world" else _TINY_ON_REAL_NAMES
@@ -219,7 +219,8 @@ def preset(name: str, dataset: str, quick: bool | None = None) -> Settings:
             settings = replace(settings, sizes=SMALL_SLICE)
         if (name, dataset) == ("pointer", "2wiki"):
             settings = replace(settings, extra_questions=1500)
-        if quick or (quick is None and name == "pointer"):
+            quick = quick is not False
+        if quick:
             recipes = settings.recipes | _QUICK_RECIPES
             settings = replace(settings, quick_enhance=True, enhance_until=97.0, recipes=recipes)
         return settings

@@ -18,7 +18,7 @@ from data import Pair, Triple
 from flags import command_of, parse_flags
 from prompter import FineTuning, Method
 from runs import Run
-from settings import Recipe
+from settings import Recipe, preset
 
 # This PLM learns its few facts long before the last epoch.
 LEARNING = "--no-filler --width 32 --max-examples 2 --max-steps 999 --stage enhance".split()
@@ -159,6 +159,7 @@ def test_two_processes_agree_on_which_facts_are_due_and_when_to_end(tmp_path):
         ("--dataset 2wiki --quick-enhance", True, 97),
         ("--dataset 2wiki --preset paper", False, 0),
         ("--dataset 2wiki --preset pointer", True, 97),
+        ("--dataset example --preset pointer", False, 0),
         ("--dataset 2wiki --preset pointer --plm scratch", False, 0),
         ("--dataset 2wiki --preset pointer --enhance-epochs 3", True, 0),
         ("--dataset 2wiki --preset pointer --enhance-epochs 3 --enhance-until 90%", True, 90),
@@ -177,7 +178,9 @@ def test_the_shortcuts_come_and_go_with_their_recipes():
     assert recipe("--preset pointer --no-quick-enhance").lr == recipe("").lr
 
 
-def test_a_run_from_before_the_shortcuts_goes_on_without_them(tmp_path, finished, capsys):
+def test_a_run_from_before_the_shortcuts_goes_on_without_them(
+    tmp_path, finished, capsys, monkeypatch
+):
     flags = ["--preset", "pointer", "--plm", finished / "plm", "--prompter", "scratch"]
     smoke(tmp_path, *flags, "--no-quick-enhance", "--stage", "enhance")
     before, record = Run.open(tmp_path).settings, json.loads((tmp_path / "run.json").read_text())
@@ -185,6 +188,8 @@ def test_a_run_from_before_the_shortcuts_goes_on_without_them(tmp_path, finished
         del record["settings"][key]
     del record["settings"]["given"]["quick-enhance"]
     (tmp_path / "run.json").write_text(json.dumps(record | {"format": 2}))
+    # The shortcuts now become the default, as they are on 2Wiki.
+    monkeypatch.setattr("flags.preset", lambda name, dataset, _: preset(name, dataset, True))
     smoke(tmp_path, *flags, "--stage", "enhance", "prompt")
     assert Run.open(tmp_path).settings == before and "pointer" in Run.open(tmp_path).trained
     assert "keeps the --quick-enhance it began with: False" in capsys.readouterr().err
