@@ -17,6 +17,7 @@ from flags import parse_flags
 from prompter import METHODS
 from results import results
 from runs import Run
+from scripts import plot_scale
 
 
 @pytest.mark.slow
@@ -96,11 +97,16 @@ def test_each_seeds_stored_predictions_give_its_documented_recall(shared, capsys
     flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 200, 40, 100]
     page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
     shown = re.findall(r"\| `(\w+)` \| (\d+) \| (\d+) \| (\d+) \|", page)
-    assert len(shown) == 6
+    assert len(shown) == 4
     for row, *by_seed in shown:
         path = ROOT / "docs" / "predictions" / f"seed{seed}" / f"{row}.test.jsonl.gz"
         scores = printed(capsys, "--predictions", path, "--seed", seed, *flags)
         assert scores["evi_r_star"] == int(by_seed[seed]), row
+
+
+def test_the_predictions_at_each_size_give_the_documented_table(shared):
+    table = plot_scale._table(plot_scale._scores(shared / "data"))
+    assert table in (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
 
 
 def test_lots_stored_predictions_give_the_documented_figures(shared, capsys):
