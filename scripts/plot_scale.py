@@ -17,29 +17,32 @@ _DOCS = Path(__file__).parent.parent / "docs"
 _METHODS = {"icap": "iCAP", "prefix": "Prefix-Tuning", "finetune": "Fine-tuning"}
 _SIZES = (200, 2000)
 
-_Scores = dict[str, dict[str, list[float]]]  # For each run and method, each question's Evi.R*.
+_Scores = dict[int, dict[str, list[float]]]  # For each size and method, each question's Evi.R*.
 
 
 def _scores(data_dir: Path) -> _Scores:
     test = load_dataset("2wiki", data_dir, sizes=(2000, 100, 500)).splits["test"]
     scores: _Scores = {}
-    for run in map(str, _SIZES):
-        scores[run] = {}
+    for size in _SIZES:
+        scores[size] = {}
         for method in _METHODS:
-            path = _DOCS / "predictions" / "scale" / f"{method}-{run}.test.jsonl.gz"
-            scores[run][method] = metrics.score(test, read_predictions(path, test))["evi_r_star"]
+            path = _DOCS / "predictions" / "scale" / f"{method}-{size}.test.jsonl.gz"
+            scores[size][method] = metrics.score(test, read_predictions(path, test))["evi_r_star"]
     return scores
+
+
+def _gap(values: list[float], base: list[float]) -> str:
+    """Return the paired difference from the base, with its 95% interval."""
+    differences = [ours - theirs for ours, theirs in zip(values, base, strict=True)]
+    return "{difference:+.1f} ({low:+.1f} to {high:+.1f})".format(**metrics.difference(differences))
 
 
 def _table(scores: _Scores) -> str:
     lines = [["Training questions", "Method", "Evi.R*", "Minus iCAP (95% interval)"]]
-    for run, methods in scores.items():
+    for size, methods in scores.items():
         for method, values in methods.items():
-            pairs = zip(values, methods["icap"], strict=True)
-            gap = metrics.difference([value - icaps for value, icaps in pairs])
-            versus = "{difference:+.1f} ({low:+.1f} to {high:+.1f})".format(**gap)
-            cells = [run, method, f"{metrics.percent(values):.1f}"]
-            lines.append([*cells, "" if method == "icap" else versus])
+            gap = "" if method == "icap" else _gap(values, methods["icap"])
+            lines.append([str(size), method, f"{metrics.percent(values):.1f}", gap])
     return markdown(lines)
 
 
@@ -47,7 +50,7 @@ def _plot(scores: _Scores) -> Figure:
     figure = Figure(figsize=(6, 3.4), dpi=120, layout="constrained")
     axes = figure.subplots()
     for place, (method, label) in enumerate(_METHODS.items()):
-        colour, runs = f"C{place}", [scores[str(size)][method] for size in _SIZES]
+        colour, runs = f"C{place}", [scores[size][method] for size in _SIZES]
         sizes = [size * 1.04 ** (place - 1) for size in _SIZES]  # The bars stand side by side.
         axes.plot(sizes, [*map(metrics.percent, runs)], "o-", color=colour, label=label)
         for size, values in zip(sizes, runs, strict=True):
