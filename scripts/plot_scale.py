@@ -15,19 +15,22 @@ from results import markdown
 
 _DOCS = Path(__file__).parent.parent / "docs"
 _METHODS = {"icap": "iCAP", "prefix": "Prefix-Tuning", "finetune": "Fine-tuning"}
-_SIZES = (200, 2000)
+_SIZES = (200, 600, 2000)
+_REPEAT = "2000-seed1"  # This run trains iCAP and Prefix-Tuning again, with another seed.
 
-_Scores = dict[int, dict[str, list[float]]]  # For each size and method, each question's Evi.R*.
+_Scores = dict[str, dict[str, list[float]]]  # For each run and method, each question's Evi.R*.
 
 
 def _scores(data_dir: Path) -> _Scores:
     test = load_dataset("2wiki", data_dir, sizes=(2000, 100, 500)).splits["test"]
+    runs = {str(size): list(_METHODS) for size in _SIZES}
+    runs[_REPEAT] = ["icap", "prefix"]
     scores: _Scores = {}
-    for size in _SIZES:
-        scores[size] = {}
-        for method in _METHODS:
-            path = _DOCS / "predictions" / "scale" / f"{method}-{size}.test.jsonl.gz"
-            scores[size][method] = metrics.score(test, read_predictions(path, test))["evi_r_star"]
+    for run, methods in runs.items():
+        scores[run] = {}
+        for method in methods:
+            path = _DOCS / "predictions" / "scale" / f"{method}-{run}.test.jsonl.gz"
+            scores[run][method] = metrics.score(test, read_predictions(path, test))["evi_r_star"]
     return scores
 
 
@@ -39,10 +42,11 @@ def _gap(values: list[float], base: list[float]) -> str:
 
 def _table(scores: _Scores) -> str:
     lines = [["Training questions", "Method", "Evi.R*", "Minus iCAP (95% interval)"]]
-    for size, methods in scores.items():
+    for run, methods in scores.items():
+        label = run.replace("-seed", ", seed ")
         for method, values in methods.items():
             gap = "" if method == "icap" else _gap(values, methods["icap"])
-            lines.append([str(size), method, f"{metrics.percent(values):.1f}", gap])
+            lines.append([label, method, f"{metrics.percent(values):.1f}", gap])
     return markdown(lines)
 
 
@@ -50,12 +54,14 @@ def _plot(scores: _Scores) -> Figure:
     figure = Figure(figsize=(6, 3.4), dpi=120, layout="constrained")
     axes = figure.subplots()
     for place, (method, label) in enumerate(_METHODS.items()):
-        colour, runs = f"C{place}", [scores[size][method] for size in _SIZES]
+        colour, runs = f"C{place}", [scores[str(size)][method] for size in _SIZES]
         sizes = [size * 1.04 ** (place - 1) for size in _SIZES]  # The bars stand side by side.
         axes.plot(sizes, [*map(metrics.percent, runs)], "o-", color=colour, label=label)
         for size, values in zip(sizes, runs, strict=True):
             low, high = metrics.bounds(values)
             axes.vlines(size, low, high, color=colour)
+        if repeat := scores[_REPEAT].get(method):
+            axes.plot(sizes[-1], metrics.percent(repeat), "o", color=colour, fillstyle="none")
     axes.set(xscale="log", xlabel="Training questions", ylabel="Whole chains recalled (%)")
     axes.set_ylim(bottom=0)
     axes.set_xticks(_SIZES, [f"{size:,}" for size in _SIZES])
