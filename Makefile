@@ -17,8 +17,8 @@ tutorial: .venv
 test: .venv
 	$(PYTEST) $(ARGS)
 
-# Also the tests that download pretrained models (3 GB), compile, install the package, train
-# the default run and execute the tutorial.
+# Also the tests that download pretrained models (3 GB), compile, install the package with its
+# oldest and newest dependencies, train the default run and execute the whole tutorial.
 test-all: .venv
 	$(PYTEST) -m "" $(ARGS)
 

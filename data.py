@@ -1,30 +1,21 @@
-"""Questions with their chains of facts, and the training pairs that each stage makes of them.
+"""Facts and their wording, questions with their chains, and the training pairs of each stage.
 
-The datasets themselves come from `world.py`, which invents one, and from `corpora.py`.
+The datasets themselves come from `icap/corpora/`.
 """
 
 import math
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple
 
-from _support.citing import find_citation, with_citation
-from _support.moved import moved_names
-from _support.text import JOINER as JOINER
-from _support.text import listed
+from icap.errors import UserError
+from icap.settings import AUTHORS_TEMPLATE
+from icap.text import JOINER, chunks, listed
 
 SPLITS = ("train", "valid", "test")
-Item = TypeVar("Item")
-
-
-class Cloze(NamedTuple):
-    """A sentence with a gap in it, stored as the text before and after the <mask>."""
-
-    before: str
-    after: str
 
 
 class Triple(NamedTuple):
@@ -34,18 +25,46 @@ class Triple(NamedTuple):
     relation: str
     object: str
 
-    @property
-    def text(self) -> str:
-        return f"{self.object} is {self.relation} of {self.subject}"
 
-    @property
-    def clozes(self) -> list[Cloze]:
-        """Three clozes, which mask the subject, the relation and the object, in that order."""
-        return [
-            Cloze(f"{self.object} is {self.relation} of", ""),
-            Cloze(f"{self.object} is", f" of {self.subject}"),
-            Cloze("", f" is {self.relation} of {self.subject}"),
-        ]
+class Cloze(NamedTuple):
+    """A sentence with a gap in it, stored as the text before and after the <mask>."""
+
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Template:
+    """The wording of a triple, such as "{relation} of {subject} is {object}"."""
+
+    pattern: str = AUTHORS_TEMPLATE
+
+    def __post_init__(self) -> None:
+        fields = re.fullmatch(r"[^{}]*{(\w+)}[^{}]+{(\w+)}[^{}]+{(\w+)}[^{}]*", self.pattern)
+        if not fields or set(fields.groups()) != set(Triple._fields):
+            raise UserError(
+                f"the template {self.pattern!r} must have {{subject}}, {{relation}} and "
+                "{object} once each, with text between them and no other braces"
+            )
+
+    def text(self, triple: Triple) -> str:
+        return self.pattern.format(**triple._asdict())
+
+    def cloze(self, triple: Triple, masked: str = "object") -> Cloze:
+        sides = self.pattern.split("{" + masked + "}")
+        before, after = (side.format(**triple._asdict()) for side in sides)
+        return Cloze(before.rstrip(), after)
+
+    def parse(self, fact: str, relations: Iterable[str]) -> Triple | None:
+        """Undo `text`. Only known relations count, because names contain " is " and " of " too."""
+        # Where a fact can be cut in two ways, the subject gets the words, as in "Love is Blind".
+        shape = re.escape(self.pattern).replace(r"\{subject\}", "(?P<subject>.+)")
+        shape = shape.replace(r"\{object\}", "(?P<object>.+?)")
+        # The longest relation is tried first, so "country of origin" is not taken for "country".
+        for relation in sorted((r for r in relations if r in fact), key=len, reverse=True):
+            if found := re.fullmatch(shape.replace(r"\{relation\}", re.escape(relation)), fact):
+                return Triple(found["subject"], relation, found["object"])
+        return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,13 +82,10 @@ class Example:
     def __post_init__(self) -> None:
         listed(self.facts, "an example's facts")
 
-    @property
-    def answers(self) -> tuple[str, ...]:
-        return self.answer, *self.aliases
-
-    @property
-    def citation(self) -> str:
-        return find_citation(self.question, self.triples, self.answer)
+    def reworded(self, old: Template, new: Template) -> "Example":
+        """Word the triples by another template. Facts that are plain sentences stay as they are."""
+        texts = {old.text(triple): new.text(triple) for triple in self.triples}
+        return replace(self, facts=tuple(texts.get(fact, fact) for fact in self.facts))
 
 
 Context = tuple[str | Cloze, ...]  # a model's input, in parts that the tokenizer joins
@@ -78,12 +94,74 @@ Splits = dict[str, list[Example]]
 Clozes = dict[str, list[Cloze]]  # The last cloze of each fact is the one that masks its object.
 
 
+@dataclass(frozen=True)
+class Dataset:
+    splits: Splits
+    clozes: Clozes  # the facts that the PLM is to memorise
+    steps: int  # how many facts every iterative method recalls
+    template: Template = Template()
+    # More training questions, whose facts the PLM does not memorise. The paper has none.
+    extra: list[Example] = field(default_factory=list)
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for split in self.splits.values() for example in split]
+
+    @property
+    def triples(self) -> list[Triple]:
+        return sorted({triple for example in self.examples for triple in example.triples})
+
+    @property
+    def relations(self) -> list[str]:
+        return sorted({triple.relation for triple in self.triples})
+
+    @property
+    def names(self) -> list[str]:
+        return sorted({name for triple in self.triples for name in (triple.subject, triple.object)})
+
+    @property
+    def texts(self) -> set[str]:
+        """Every text that a model will read or write."""
+        texts = {text for e in self.examples for text in (e.question, e.answer, *e.facts)}
+        sides = {side for forms in self.clozes.values() for cloze in forms for side in cloze}
+        return {*texts, *sides, *self.clozes, JOINER.join("aa")}
+
+    def limit(self, encode: Callable[[str], list[int]]) -> int:
+        """Return how many tokens a recalled fact or an answer may have."""
+        texts = [*self.clozes, *(example.answer for example in self.splits["train"])]
+        return max(len(encode(text)) for text in texts) + 1
+
+
+def clozes_of(splits: Splits, template: Template) -> Clozes:
+    """Collect the facts of *all* splits: the paper studies how to recall what a PLM knows."""
+    clozes: Clozes = {}
+    for example in (example for split in splits.values() for example in split):
+        triples = {template.text(triple): triple for triple in example.triples}
+        for fact in (fact for fact in example.facts if fact not in clozes):
+            if fact in triples:
+                clozes[fact] = [template.cloze(triples[fact], name) for name in Triple._fields]
+            else:
+                clozes[fact] = span_clozes(fact)
+    return clozes
+
+
+def span_clozes(sentence: str) -> list[Cloze]:
+    """Mask each third of a plain sentence in turn. The last third stands in for an object."""
+    words = list(re.finditer(r"\S+" if " " in sentence else r"\S", sentence))
+    cuts = sorted({len(words) * i // 3 for i in range(4)})
+    return [
+        Cloze(sentence[: words[first].start()].rstrip(), sentence[words[stop - 1].end() :])
+        for first, stop in pairwise(cuts)
+    ]
+
+
 class Pair(NamedTuple):
     """One input and its target. The stages of training differ only in how they make their pairs."""
 
     context: Context
     target: str
     last: bool = True  # whether the target ends its chain, which is the stopper's label
+    source: list[int] | None = None  # tokens for the PLM to read in place of the context
 
 
 def enhance_pairs(clozes: Clozes, mask: str) -> list[Pair]:
@@ -91,12 +169,11 @@ def enhance_pairs(clozes: Clozes, mask: str) -> list[Pair]:
 
     The paper masks each of the three elements ("all"). Masking only the "object" is cheaper.
     """
-    pairs = [
+    return [
         Pair((cloze,), fact)
         for fact, forms in clozes.items()
         for cloze in (forms if mask == "all" else forms[-1:])
     ]
-    return pairs + _item_pairs(clozes) if mask == "items" else pairs
 
 
 def step_pairs(examples: list[Example]) -> list[Pair]:
@@ -113,119 +190,22 @@ def single_pass_pairs(examples: list[Example]) -> list[Pair]:
     return [Pair((example.question,), JOINER.join(example.facts)) for example in examples]
 
 
-def reader_pairs(examples: list[Example], chains: Chains, cite: bool = False) -> list[Pair]:
+def reader_pairs(examples: list[Example], chains: Chains) -> list[Pair]:
     """Reading: q and a chain -> the answer. The chain may be gold, recalled or empty."""
-    pairs = []
-    for example, chain in zip(examples, chains, strict=True):
-        target = with_citation(example.citation, example.answer) if cite else example.answer
-        pairs.append(Pair((example.question, *listed(chain, "a chain")), target))
-    return pairs
-
-
-def clozes_of(splits: Splits) -> Clozes:
-    """Collect the facts of *all* splits: the paper studies how to recall what a PLM knows."""
-    clozes = {}
-    for split in splits.values():
-        for example in split:
-            triples = {triple.text: triple for triple in example.triples}
-            for fact in example.facts:
-                if fact not in clozes:
-                    clozes[fact] = triples[fact].clozes if fact in triples else span_clozes(fact)
-    return clozes
-
-
-@dataclass(frozen=True)
-class Dataset:
-    splits: Splits
-    clozes: Clozes  # the facts that the PLM is to memorise
-    steps: int  # how many facts every iterative method recalls
-    # Extra questions for the pointer and the oracle reader. Neither uses the PLM in training, so
-    # the PLM need not memorise their facts.
-    extra: list[Example] = field(default_factory=list)
-
-    @property
-    def examples(self) -> list[Example]:
-        return [example for split in self.splits.values() for example in split]
-
-    @property
-    def read_by_rule(self) -> bool:
-        """On LoT, a rule turns a chain into the answer, so no reader is trained."""
-        return bool(self.splits["test"][0].hypernym)
-
-    @property
-    def relations(self) -> list[str]:
-        return sorted({triple.relation for example in self.examples for triple in example.triples})
-
-    @property
-    def names(self) -> list[str]:
-        triples = (triple for example in self.examples for triple in example.triples)
-        return sorted({name for triple in triples for name in (triple.subject, triple.object)})
-
-    @property
-    def texts(self) -> set[str]:
-        """Every text that a model will read or write."""
-        texts = {text for e in self.examples for text in (e.question, e.answer, *e.facts)}
-        sides = {side for forms in self.clozes.values() for cloze in forms for side in cloze}
-        return {*texts, *sides, *self.clozes, JOINER.join("aa")}
-
-    def limit(self, encode: Callable[[str], list[int]]) -> int:
-        """Return how many tokens a recalled fact or an answer may have."""
-        texts = [*self.clozes, *(example.answer for example in self.splits["train"])]
-        return max(len(encode(text)) for text in texts) + 1
-
-
-def chunks(items: Sequence[Item], size: int) -> list[list[Item]]:
-    return [list(items[i : i + size]) for i in range(0, len(items), size)]
-
-
-def batches(pairs: Sequence[Item], size: int, seed: str) -> list[list[Item]]:
-    """Shuffle one epoch. Only the seed decides the order, so a resumed run gets the same one."""
-    return chunks(random.Random(seed).sample(pairs, len(pairs)), size)
+    return [
+        Pair((example.question, *listed(chain, "a chain")), example.answer)
+        for example, chain in zip(examples, chains, strict=True)
+    ]
 
 
 def epochs(
-    pairs: Sequence[Item], size: int, seed: str, done: int, steps: int
-) -> Iterator[tuple[int, list[Item], bool]]:
+    pairs: Sequence[Pair], size: int, seed: str, done: int, steps: int
+) -> Iterator[tuple[int, list[Pair], bool]]:
     """For each step after `done`, yield its number, its batch, and whether it ends an epoch."""
     per_epoch = math.ceil(len(pairs) / size)
     for step in range(done + 1, steps + 1):
         number, index = divmod(step - 1, per_epoch)
         if index == 0 or step == done + 1:
-            epoch = batches(pairs, size, f"{seed} {number}")
-        yield step, epoch[index], index + 1 == per_epoch or step == steps
-
-
-# The paper ends here. The rest is ours.
-
-
-def parse_triple(fact: str, relations: Iterable[str]) -> Triple | None:
-    """Undo `Triple.text`. Only known relations count, because names contain " is " and " of "."""
-    # The longest relation is tried first, so "country of origin" is not taken for "country".
-    for relation in sorted(relations, key=len, reverse=True):
-        before, _, after = fact.partition(f" is {relation} of ")
-        if before and after:
-            return Triple(after, relation, before)
-    return None
-
-
-def span_clozes(sentence: str) -> list[Cloze]:
-    """Mask each third of a plain sentence in turn. The last third stands in for an object."""
-    words = list(re.finditer(r"\S+" if " " in sentence else r"\S", sentence))
-    cuts = sorted({len(words) * i // 3 for i in range(4)})
-    return [
-        Cloze(sentence[: words[first].start()].rstrip(), sentence[words[stop - 1].end() :])
-        for first, stop in pairwise(cuts)
-    ]
-
-
-def _item_pairs(clozes: Clozes) -> list[Pair]:
-    """From LoT's list "A bird has a wing, tail.", teach "A bird has a wing." and so on."""
-    return [
-        Pair((Cloze(no_relation.before, f" {item}."),), f"{no_objects.before} {item}.")
-        for no_relation, no_objects in clozes.values()
-        for item in dict.fromkeys(no_relation.after.strip(" .").split(", "))
-    ]
-
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)
+            # Only the seed decides an epoch's order, so a resumed run gets the same batches.
+            batches = chunks(random.Random(f"{seed} {number}").sample(pairs, len(pairs)), size)
+        yield step, batches[index], index + 1 == per_epoch or step == steps

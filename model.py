@@ -1,7 +1,7 @@
 """The paper's two pretrained models: BART is the PLM, and RoBERTa or BERT is the prompter.
 
 Both are ordinary transformers, built from one attention class and one layer class. `Prompts` lists
-the places where a prompt can enter BART, and `weights.py` loads the pretrained weights.
+the places where a prompt can enter BART, and `load_model` loads the pretrained weights.
 
 For speed, a batch is *packed*: its sequences stand end to end, so that no linear layer computes
 anything for padding. Only attention needs a padded grid, with one row for each sequence.
@@ -15,17 +15,22 @@ Shapes: B sequences, T tokens in the longest one, N tokens in all, S keys, L pro
 D width, H heads, V vocabulary.
 """
 
+import re
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from errors import UserError
-from fast_ops import Linear, attend, fused_is_faster, linear, send
+from icap.errors import UserError
+from icap.fast_ops import Linear, fused_is_faster, linear, send
+from icap.tensors import copy_tensors, read_weights
 
 Ids = list[list[int]]  # one list of token ids for each sequence
+# The PLM's encoder reads its prompts at this index of `<s> text </s>`. -1 puts them after the text.
+ENCODER_PROMPTS_AT = 1
 SCRATCH_INIT_STD = 0.06  # Narrow models learn faster with this than with the usual 0.02.
 
 
@@ -82,10 +87,9 @@ class Rows:
         cells = real.flatten().nonzero()[:, 0]
         return Rows(send(real, device), send(cells, device), cells % max(lengths))
 
-    def between(self, start: int, stop: float = torch.inf) -> Tensor:
-        """Return the packed indices of the tokens at positions start <= t < stop."""
-        inside = (self.columns >= start) & (self.columns < stop)
-        return send(inside.nonzero()[:, 0], self.cells.device)
+    def where(self, chosen: Tensor) -> Tensor:
+        """Turn a mask over the N tokens into their packed indices, on the device."""
+        return send(chosen.nonzero()[:, 0], self.cells.device)
 
     def pad(self, x: Tensor) -> Tensor:  # [N, D] -> [B, T, D]
         B, T = self.real.shape
@@ -166,7 +170,7 @@ class Attention(nn.Module):
         visible = self.visible(queries, memory)
         dropout = self.dropout if self.training else 0.0
         if fused_is_faster(queries):  # One kernel can do the two lines under `else`.
-            mixed = attend(queries, memory.keys, memory.values, visible, dropout)
+            mixed = F.scaled_dot_product_attention(queries, *memory[:2], visible, dropout)
         else:
             weights = attention_weights(queries, memory.keys, visible)
             mixed = F.dropout(weights, dropout) @ memory.values
@@ -251,16 +255,20 @@ class Stack(nn.Module):
         return x
 
 
-def embed(table: nn.Embedding, ids: Ids, prompts: Tensor | None) -> tuple[Tensor, Rows]:
-    """Look up and pack the tokens. The prompts [B, L, D] go after each sequence's first token."""
-    L = 0 if prompts is None else prompts.shape[1]
-    device = table.weight.device
+def embed(
+    table: nn.Embedding, ids: Ids, prompts: Tensor | None = None, at: int = 1
+) -> tuple[Tensor, Rows, Tensor]:
+    """Look up and pack the tokens, with the prompts [B, L, D] at index `at` of each sequence.
+
+    Return the embeddings [N, D], their rows, and a mask [N] that is True at the prompts.
+    """
+    L, device = 0 if prompts is None else prompts.shape[1], table.weight.device
     rows = Rows.of([len(row) + L for row in ids], device)
-    flat = [token for row in ids for token in row[:1] + [0] * L + row[1:]]
-    x = table(send(torch.tensor(flat), device))
+    flat = torch.tensor([token for row in ids for token in row[:at] + [-1] * L + row[at:]])
+    x, is_prompt = table(send(flat.clamp(min=0), device)), flat == -1
     if prompts is not None:
-        x = x.index_put((rows.between(1, 1 + L),), prompts.flatten(0, 1).to(x.dtype))
-    return x, rows
+        x = x.index_put((rows.where(is_prompt),), prompts.flatten(0, 1).to(x.dtype))
+    return x, rows, is_prompt
 
 
 def initialise(model: nn.Module, std: float) -> None:
@@ -284,14 +292,14 @@ class Encoder(nn.Module):
 
     def forward(self, ids: Ids, slots: Tensor) -> Tensor:
         """Read `<s> slots text </s>`. Return the states of <s> and the slots: [B, 1 + L, D]."""
-        B, L, _ = slots.shape
-        x, rows = embed(self.tokens, ids, slots)
-        states = self.encoder(x + self.token_types.weight[0], rows, keep=rows.between(0, 1 + L))
-        return states.view(B, 1 + L, -1)
+        x, rows, is_slot = embed(self.tokens, ids, slots)
+        keep = rows.where((rows.columns == 0) | is_slot)
+        states = self.encoder(x + self.token_types.weight[0], rows, keep=keep)
+        return states.view(len(ids), 1 + slots.shape[1], -1)
 
     def read(self, ids: Ids) -> Tensor:
         """Read text with no slots. Return every token's state, and zeros for padding: [B, T, D]."""
-        x, rows = embed(self.tokens, ids, None)
+        x, rows, _ = embed(self.tokens, ids)
         return rows.pad(self.encoder(x + self.token_types.weight[0], rows))
 
 
@@ -311,7 +319,7 @@ class Bart(nn.Module):
 
     def encode(self, sources: Ids, prompts: Prompts) -> list[Memory]:
         """Read `<s> prompts text </s>`. Return what each decoder layer will attend to."""
-        x, rows = embed(self.tokens, sources, prompts.encoder)
+        x, rows, _ = embed(self.tokens, sources, prompts.encoder, at=ENCODER_PROMPTS_AT)
         x = self.encoder(x, rows, prefixes=prompts.encoder_prefix)
         prefixes = prompts.cross_prefix
         layers = [layer for layer in self.decoder.layers if isinstance(layer, Layer)]
@@ -325,8 +333,8 @@ class Bart(nn.Module):
     ) -> Tensor:
         """Read `</s> prompts <s> target`. Return the states from <s> on, packed."""
         ids = [[self.config.eos, self.config.bos, *target] for target in targets]
-        x, rows = embed(self.tokens, ids, prompts.decoder)
-        keep = rows.between(1 if prompts.decoder is None else 1 + prompts.decoder.shape[1])
+        x, rows, is_prompt = embed(self.tokens, ids, prompts.decoder)
+        keep = rows.where((rows.columns > 0) & ~is_prompt)
         return self.decoder(
             x, rows, sources=sources, prefixes=prompts.decoder_prefix, caches=caches, keep=keep
         )
@@ -358,12 +366,9 @@ class Bart(nn.Module):
                 break
             batch, memories, caches = _drop_finished(batch, memories, caches, step)
             # The caches hold the earlier tokens, so the decoder reads only the new one.
-            x, rows = embed(self.tokens, [output[step:] for output in batch], None)
+            x, rows, _ = embed(self.tokens, [output[step:] for output in batch])
             states = self.decoder(x, rows, start=start + step, sources=memories, caches=caches)
         return outputs
-
-
-# The models end here. The rest is a speed trick of ours, which changes no result.
 
 
 def _drop_finished(
@@ -380,3 +385,71 @@ def _drop_finished(
     kept = send(torch.tensor(alive), memories[0].keys.device)
     memories = [memory.select(kept) for memory in memories]
     return [batch[i] for i in alive], memories, [cache.select(kept) for cache in caches]
+
+
+# Each pair rewrites one piece of our name for a parameter into Hugging Face's, in this order.
+BART_NAMES = [
+    ("tokens.", "shared."),
+    ("logit_bias", "final_logits_bias"),
+    (".positions.", ".embed_positions."),
+    (".norm.", ".layernorm_embedding."),
+    (".attention.", ".self_attn."),
+    (".attention_norm.", ".self_attn_layer_norm."),
+    (".cross.", ".encoder_attn."),
+    (".cross_norm.", ".encoder_attn_layer_norm."),
+    (".query.", ".q_proj."),
+    (".key.", ".k_proj."),
+    (".value.", ".v_proj."),
+    (".out.", ".out_proj."),
+    (".up.", ".fc1."),
+    (".down.", ".fc2."),
+    (".final_norm.", ".final_layer_norm."),
+]
+ENCODER_NAMES = [
+    ("tokens.", "embeddings.word_embeddings."),
+    ("token_types.", "embeddings.token_type_embeddings."),
+    ("encoder.positions.", "embeddings.position_embeddings."),
+    ("encoder.norm.", "embeddings.LayerNorm."),
+    (".layers.", ".layer."),
+    (".attention.", ".attention.self."),
+    (".self.out.", ".output.dense."),
+    (".attention_norm.", ".attention.output.LayerNorm."),
+    (".up.", ".intermediate.dense."),
+    (".down.", ".output.dense."),
+    (".final_norm.", ".output.LayerNorm."),
+]
+# BART's one embedding table is stored under any of these names, or under several.
+TIED = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
+# These keys belong to task heads and bookkeeping. Any other unknown key is an error.
+IGNORED = r"(classifi\w+|qa_outputs|lm_head|cls|pooler)\..*|.*\.(version|position_ids)"
+Model = TypeVar("Model", Bart, Encoder)
+
+
+def under_their_names(model: nn.Module) -> dict[str, Tensor]:
+    """Return the model's tensors under the names that Hugging Face gives them."""
+    renamed = {}
+    for key, tensor in model.state_dict().items():
+        for ours, theirs in BART_NAMES if isinstance(model, Bart) else ENCODER_NAMES:
+            key = key.replace(ours, theirs)
+        renamed[key] = tensor
+    return renamed
+
+
+def load_model(model_class: type[Model], config: Config, name: str | Path) -> Model:
+    """Build a model with the weights in the safetensors of a folder or of a hub repository."""
+    found: dict[str, Tensor] = {}
+    for key, tensor in read_weights(name).items():
+        key = re.sub(r"^(model|roberta|bert)\.", "", key)
+        key = key.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+        if config.kind == "bart" and key in (*TIED, "shared.weight"):
+            first = found.setdefault("shared.weight", tensor)
+            if first is not tensor and not torch.equal(first, tensor):
+                raise UserError(f"{name} has untied embeddings ({key}), which are not implemented")
+        elif not re.fullmatch(IGNORED, key):
+            found[key] = tensor
+    if config.kind == "bart":
+        found.setdefault("final_logits_bias", torch.zeros(1, config.vocabulary))
+    with torch.device("meta"):  # This skips the random initialisation.
+        model = model_class(config)
+    copy_tensors(found, under_their_names(model.to_empty(device="cpu")), name)
+    return model.eval()

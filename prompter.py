@@ -7,39 +7,44 @@ make the PLM say c_j. A baseline uses the same prompts at every step, and iCAP w
 Shapes: B batch, Le and Ld encoder and decoder prompt lengths, D PLM width, d prompter width.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from _support.moved import moved_names
-from _support.parts import Parts as Parts
-from _support.parts import build_parts as build_parts
-from _support.text import listed, split_chains
-from _support.traits import Traits
-from data import Cloze, Context, Pair, Triple, parse_triple
-from fast_ops import send
-from model import Prompts
+from data import Context, Pair
+from icap.fast_ops import send
+from icap.parts import Parts
+from icap.parts import build_parts as build_parts  # It builds the models that a method is given.
+from icap.text import listed, split_chains
+from model import Prompts, Stack
 
 
-class Method(Traits):
+class Method(nn.Module):
     """A frozen PLM and a way to prompt it. This base class adds no prompt at all."""
+
+    has_prompter = False  # It calls `parts.load_prompter`.
+    has_stopper = False  # It gives the probability that a step is the last.
+    has_single_pass = True  # It can also be trained to say the whole chain at once.
+    # The method's own hyperparameters, with their defaults. {"depth": 2} adds the flag --depth.
+    options: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, parts: Parts) -> None:
         super().__init__()
         self.plm = parts.plm.requires_grad_(False)
         self.tokenizer, self.settings = parts.tokenizer, parts.settings
-        self.lengths = parts.lengths_for(type(self), METHODS)  # (Le, Ld)
+        name = next((name for name, kind in METHODS.items() if isinstance(self, kind)), "icap")
+        self.lengths = parts.lengths or self.settings.recipe(name).lengths  # (Le, Ld)
 
     def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
         """Return the prompts for these contexts, and the stopper's logits [B, 2] if it has any."""
         return Prompts(), None
 
     def source(self, context: Context) -> list[int]:
-        """Return the tokens that the PLM's encoder reads after the prompts."""
+        """Return the tokens that the PLM's encoder reads beside the prompts."""
         return self.tokenizer.join(context)
 
     def forward(self, pairs: list[Pair]) -> tuple[Tensor, Tensor, Tensor]:
@@ -47,17 +52,17 @@ class Method(Traits):
 
         Both losses are sums: the PLM's over the target tokens, and the stopper's over the pairs.
         """
-        contexts = [pair.context for pair in pairs]
+        prompts, stop = self.prompt([pair.context for pair in pairs])
+        sources = [pair.source or self.source(pair.context) for pair in pairs]
         targets = [self.tokenizer.encode(pair.target) for pair in pairs]
-        prompts, stop = self.prompt(contexts)
-        logits = self.plm([self.source(context) for context in contexts], targets, prompts)
+        logits = self.plm(sources, targets, prompts).float()  # A softmax needs 32 bits.
         flat = [token for target in targets for token in (*target, self.tokenizer.eos)]
         labels = send(torch.tensor(flat), logits.device)
         loss = F.cross_entropy(logits, labels, reduction="sum")  # -log p(c_j | prompts, context)
         stop_loss = loss.new_zeros(())
         if stop is not None:
             last = send(torch.tensor([int(pair.last) for pair in pairs]), logits.device)
-            stop_loss = F.cross_entropy(stop, last, reduction="sum")
+            stop_loss = F.cross_entropy(stop.float(), last, reduction="sum")
         return loss, stop_loss, logits.detach().max(1).indices == labels
 
     @torch.no_grad()
@@ -68,6 +73,10 @@ class Method(Traits):
         stops = [0.0] * len(contexts) if stop is None else stop.float().softmax(1)[:, 1].tolist()
         return list(zip(map(self.tokenizer.decode, outputs), stops, strict=True))
 
+    def shown(self, contexts: list[Context]) -> list[Context]:
+        """Return the contexts that `say` gives the PLM, for display. A method may rewrite them."""
+        return contexts
+
     def fits(self, context: Context) -> bool:
         """Tell whether the models have enough positions for the context and the prompts."""
         return len(self.tokenizer.join(context)) + self.lengths[0] <= self.plm.config.positions
@@ -75,6 +84,17 @@ class Method(Traits):
     def size(self, pair: Pair) -> int:
         """Count the predictions that `forward` makes for a pair: the target's tokens, and </s>."""
         return len(self.tokenizer.encode(pair.target)) + 1
+
+    def option(self, name: str) -> Any:
+        """Return the value of one of `options`: the flag's if it was given, or else the default."""
+        return self.settings.options.get(name, self.options[name])
+
+    def train(self, mode: bool = True) -> "Method":
+        """Switch dropout on or off as usual, but leave it off in a frozen encoder or decoder."""
+        super().train(mode)
+        for stack in (module for module in self.modules() if isinstance(module, Stack)):
+            stack.train(mode and any(weight.requires_grad for weight in stack.parameters()))
+        return self
 
 
 class ICap(Method):
@@ -138,13 +158,7 @@ class Chain:
 
 
 def recall(
-    method: Method,
-    questions: list[str],
-    steps: int,
-    limit: int,
-    *,
-    use_stopper: bool = False,
-    revise: Callable[[list[str]], list[str]] | None = None,
+    method: Method, questions: list[str], steps: int, limit: int, *, use_stopper: bool = False
 ) -> list[Chain]:
     """Iterative prompting. Recall up to `steps` facts, of at most `limit` tokens each."""
     chains = [Chain() for _ in listed(questions, "the questions")]
@@ -154,9 +168,8 @@ def recall(
         if not contexts:
             break
         # The method prompts the PLM with each context, and the PLM says the next fact.
-        facts, stops = zip(*method.say(list(contexts.values()), limit), strict=True)
-        revised = revise(list(facts)) if revise else facts  # Only our re-asking revises facts.
-        for i, fact, stop in zip(list(contexts), revised, stops, strict=True):
+        said = method.say(list(contexts.values()), limit)
+        for i, (fact, stop) in zip(list(contexts), said, strict=True):
             # The fact joins the chain, and the context of the next step.
             context = (*contexts.pop(i), fact)
             if method.fits(context):
@@ -221,81 +234,10 @@ class FineTuning(Method):
         self.plm.tokens.requires_grad_(not self.settings.freeze_embeddings)
 
 
-# The paper ends here. The rest is ours: a new method, and the registry that it is added to.
-
-
-class Pointer(Method):
-    """A prompter that writes words, where iCAP writes vectors: "<mask> is RELATION of SUBJECT".
-
-    It picks a relation and points at a subject in the context, and the PLM sees only that cloze.
-    In training it is told the relation and the subject, so its training never runs the PLM.
-    """
-
-    has_prompter = has_stopper = True
-    has_single_pass = has_prompt_vectors = can_reask = False
-    needs_triples = takes_extra_questions = writes_clozes = True
-
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
-        self.prompter, self.prompter_tokenizer = parts.load_prompter()
-        self.relations, d = list(parts.relations), self.prompter.config.width
-        self.relation, self.stopper = nn.Linear(d, len(self.relations)), nn.Linear(d, 2)
-        self.ends = nn.Linear(d, 2)
-
-    def scores(self, contexts: list[Context]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Score the relations [B, R], the subject's first and last token [B, T], and stopping."""
-        ids = [self.prompter_tokenizer.join(context) for context in contexts]
-        states = self.prompter.read(ids)  # [B, T, d]
-        padding = ~states.any(2, keepdim=True)
-        first, last = self.ends(states).masked_fill(padding, -torch.inf).unbind(2)
-        return self.relation(states[:, 0]), first, last, self.stopper(states[:, 0])
-
-    def size(self, pair: Pair) -> int:
-        return 3  # It predicts the relation and the two ends of the subject.
-
-    def forward(self, pairs: list[Pair]) -> tuple[Tensor, Tensor, Tensor]:
-        labels = []
-        for context, target, last in pairs:
-            triple = parse_triple(target, self.relations)
-            assert triple, "the pointer learns only from triples"
-            span = self.prompter_tokenizer.mention(triple.subject, context)
-            labels.append((self.relations.index(triple.relation), *span, last))
-        scores = self.scores([pair.context for pair in pairs])
-        gold = send(torch.tensor(labels), scores[0].device).T
-        losses = [F.cross_entropy(s, g, reduction="sum") for s, g in zip(scores, gold, strict=True)]
-        hits = torch.stack([score.argmax(1) for score in scores[:3]]) == gold[:3]
-        return losses[0] + losses[1] + losses[2], losses[3], hits.T.flatten()
-
-    @torch.no_grad()
-    def point(self, contexts: list[Context]) -> list[tuple[Cloze, float]]:
-        """For each context, return the cloze and the probability that the chain is over."""
-        written, scores = [], (score.float().cpu() for score in self.scores(contexts))
-        for context, relation, first, last, stop in zip(contexts, *scores, strict=True):
-            subject = self.prompter_tokenizer.best_span(context, first.tolist(), last.tolist())
-            cloze = Triple(subject, self.relations[relation.argmax()], "").clozes[-1]
-            written.append((cloze, stop.softmax(0)[1].item()))
-        return written
-
-    def say(self, contexts: list[Context], limit: int) -> list[tuple[str, float]]:
-        clozes, stops = zip(*self.point(contexts), strict=True)
-        said = super().say([(cloze,) for cloze in clozes], limit)
-        return [(fact, stop) for (fact, _), stop in zip(said, stops, strict=True)]
-
-    def written_cloze(self, context: Context) -> Cloze | None:
-        return self.point([context])[0][0]
-
-    def fits(self, context: Context) -> bool:
-        length = len(self.prompter_tokenizer.join(context))
-        return super().fits(context) and length <= self.prompter.config.positions
-
-
+# A line here gives a method its name in --method, its flags and its rows of results.
 METHODS: dict[str, type[Method]] = {
     "icap": ICap,
     "prompt": PromptTuning,
     "prefix": PrefixTuning,
     "finetune": FineTuning,
-    "pointer": Pointer,
 }
-
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)

@@ -1,151 +1,147 @@
-"""The one training loop, and the stages of the paper that use it.
+"""`python train.py`: the flags, the four stages of the paper, and their one training loop.
 
     enhance   The PLM memorises every fact.                          enhance_plm
     prompt    A method learns to make the PLM say the next fact.     train_method
     recall    The method recalls chains, with no gold facts.         evaluate.recall_chains
     read      A second BART learns to answer from those chains.      train_reader
 
-`python train.py` makes these calls and saves what they return: see `commands/train.py`.
+Each stage builds the paper's training. `extras.adapt` then adds what the settings ask for.
 """
 
+import icap  # noqa: F401  It comes before torch, because it sets how torch's threads wait.
+
+# isort: split
+import argparse
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 import data
-from _support.log import Log
-from _support.moved import moved_names
-from _support.quick import Epochs, with_shortcuts
+import evaluate
 from data import Chains, Dataset, Pair
-from devices import CPU, Machine, seed_everything
-from evaluate import validate
-from filler import hiding_the_context, rounds, with_names_swapped
-from model import Bart
-from prompter import METHODS, FineTuning, Method, Parts
-from rows import KINDS, Row, recipe_of
-from settings import Recipe
+from icap import extras
+from icap.checkpoints import Journal, Training
+from icap.devices import CPU, Machine, seed_everything
+from icap.rows import KINDS, Row, method_names
+from icap.runs import cost, flags, opening
+from model import Bart, Layer
+from prompter import FineTuning, Method, Parts
 
 WARM_UP = 0.06  # The learning rate rises during this share of the steps.
 # With PyTorch's 65,536, a pretrained model's first updates overflow in float16 and are skipped.
-_FIRST_LOSS_SCALE = 128.0
+FIRST_LOSS_SCALE = 128.0
+INTRODUCTION = """Teach a frozen BART to recall a chain of facts, one step at a time.
+
+examples:
+  python train.py                    train iCAP on the built-in world, in minutes
+  python train.py --method all       add every baseline to that run
+  python train.py --dataset 2wiki    use real questions and pretrained models"""
 
 
-def optimise(
-    name: str,
-    method: Method,
-    recipe: Recipe,
-    train: list[Pair],
-    valid: Sequence[Pair] = (),
-    machine: Machine = CPU,
-    journal: Log | None = None,
-    epochs: Epochs = data.epochs,
-) -> dict[int, float]:
-    """Train whatever requires a gradient, and keep the best epoch on `valid`. Return the losses."""
-    seed, journal = method.settings.training_seed, journal or Log()
-    steps = recipe.steps(len(train), method.settings.max_steps)
-    model = machine.place(method.train())
-    optimizer, scaler = build_optimizer(method, machine)
-    with journal.resume(name, steps, method, optimizer, scaler, machine) as done:
-        for step, batch, ends in epochs(train, recipe.batch, f"{seed} {name}", done, steps):
-            seed_everything(seed, name, step, machine.rank)
-            loss = backward(method, model, batch, machine, scaler)
-            update(optimizer, scaler, recipe.lr * schedule(step, steps))
-            score = validate(method, valid, machine) if valid and ends else ()
-            journal.record(step, loss, ends, score)
-    method.eval()
-    return journal.losses(name)
+def main(argv: list[str] | None = None) -> None:
+    args = flags.parse_flags(build_parser(), argv)
+    with opening.open_run(args) as job:
+        if args.estimate:
+            print(cost.estimate(job, run_stages))
+        else:
+            run_stages(job)
+            evaluate.summarise(job.run, args.json)
 
 
-def backward(
-    method: Method, model: nn.Module, batch: list[Pair], machine: Machine, scaler: torch.GradScaler
-) -> Tensor:
-    """Accumulate one batch's gradient. `model` is the method, or its wrapper for several GPUs."""
-    # The loss is a mean over the *whole* batch, so cutting the batch into pieces changes nothing.
-    tokens, stopper_weight = sum(map(method.size, batch)), method.settings.stopper_weight
-    total = torch.zeros((), device=machine.device)
-    for piece, weight in machine.micro_batches(model, batch):
-        with machine.autocast():
-            loss, stop_loss, _ = model(piece)
-        loss = weight * (loss / tokens + stopper_weight * stop_loss / len(batch))
-        scaler.scale(loss).backward()
-        total += loss.detach()
-    return total
+def run_stages(job: opening.Job) -> None:
+    """Take the four stages in order. The job skips whatever the run's folder already holds."""
+    run, dataset, machine, journal = job.run, job.dataset, job.run.machine, job.journal
+    if job.to_train("enhance"):
+        parts = run.start_of("enhance")
+        run.save_weights("enhance", FineTuning(enhance_plm(parts, dataset, machine, journal)))
+    if job.lacks_knowledge():
+        job.save_knowledge(evaluate.knowledge(dataset, run.scope(), machine))
+
+    for name in job.to_train("prompt"):
+        parts = run.start_of(name)
+        run.save_weights(name, train_method(name, parts, dataset, machine, journal))
+
+    for row, split in job.to_recall():
+        method, questions = run.load(row.training), job.questions(split)
+        found = evaluate.recall_chains(method, questions, run.scope(), row.kind, machine)
+        job.save_chains(row, split, found)
+        del method  # This frees its memory before the next model is loaded.
+
+    for row in job.to_answer():
+        if (name := row.reader) in job.to_train("read"):
+            chains = {s: run.chains(row, s, dataset.splits[s]) for s in ("train", "valid")}
+            parts = run.start_of(name)
+            run.save_weights(name, train_reader(row, parts, dataset, chains, machine, journal))
+        questions, recalled = job.questions("test"), run.chains(row, "test", dataset.splits["test"])
+        answers = evaluate.answer(run, row, questions, recalled)
+        run.save_predictions(row, "test", questions, recalled, answers)
 
 
-def update(optimizer: torch.optim.Optimizer, scaler: torch.GradScaler, lr: float) -> None:
-    """Clip the gradient and take one step. The scaler does nothing, except in float16."""
-    scaler.unscale_(optimizer)
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-        nn.utils.clip_grad_norm_(group["params"], 1.0)
-    scaler.step(optimizer)
-    scaler.update()
-    optimizer.zero_grad()
-
-
-def schedule(step: int, steps: int) -> float:
-    """Return the share of the peak learning rate. It rises linearly, and then falls linearly."""
-    warm_up = math.ceil(WARM_UP * steps)
-    return min(step / warm_up, (steps + 1 - step) / (steps + 1 - warm_up))
-
-
-def build_optimizer(
-    model: nn.Module, machine: Machine
-) -> tuple[torch.optim.Optimizer, torch.GradScaler]:
-    # The authors clip the projection and the stopper separately, so each can have its own group.
-    apart = isinstance(model, Method) and model.settings.clip_apart
-    groups: dict[str, list[Tensor]] = {}
-    for name, parameter in model.named_parameters():
-        separate = apart and name.startswith(("projection.", "stopper."))
-        if parameter.requires_grad:
-            groups.setdefault(name.partition(".")[0] if separate else "", []).append(parameter)
-    fp16 = machine.dtype == torch.float16
-    scaler = torch.GradScaler(machine.device.type, _FIRST_LOSS_SCALE, enabled=fp16)
-    parameters = [{"params": group} for group in groups.values()]
-    return torch.optim.AdamW(parameters, weight_decay=0.0, fused=True), scaler
+def build_parser() -> argparse.ArgumentParser:
+    """These are the common flags. `icap/runs/flags.py` adds the others."""
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s [FLAG ...]",
+        description=INTRODUCTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add, methods = parser.add_argument, [*method_names(), "all"]
+    add("--dataset", metavar="NAME", help="world (default), 2wiki, r4c, lot, or your folder")
+    add("--sizes", type=flags.COUNT, nargs=3, metavar="N", help="train, valid, test (0: all)")
+    add("--preset", type=str.lower, choices=flags.PRESETS, help="the models and their recipes")
+    add("--plm", help="the BART that memorises the facts: a hub name, a folder, or scratch")
+    add("--method", nargs="+", type=str.lower, choices=methods, metavar="NAME", help="%(choices)s")
+    add("--seed", type=flags.COUNT, help="the seed of the data and the training (default: 0)")
+    add("--train-seed", type=flags.COUNT, metavar="SEED", help="another seed for training only")
+    add("--out", type=Path, metavar="RUN", help="the run's folder (default: runs/DATASET)")
+    add("--from", dest="base", type=Path, metavar="RUN", help="reuse this run's settings and PLM")
+    add("--device", help="cuda, mps or cpu (default: the first that works)")
+    add("--micro-batch", type=flags.POSITIVE, metavar="N", help="N pairs on the device at a time")
+    add("--estimate", action="store_true", help="only print the time, memory and disk it will take")
+    return parser
 
 
 def enhance_plm(
-    parts: Parts, dataset: Dataset, machine: Machine = CPU, journal: Log | None = None
+    parts: Parts, dataset: Dataset, machine: Machine = CPU, journal: Journal | None = None
 ) -> Parts:
     """Return the same parts, with a copy of the PLM that has memorised the dataset's facts."""
-    settings, parts = parts.settings, replace(parts, plm=deepcopy(parts.plm))
-    pairs = data.enhance_pairs(dataset.clozes, settings.mask)
-    # The paper has one round of plain fine-tuning. The other rounds and the shortcuts are ours.
-    for name, tuning in rounds(settings).items():
-        recipe = settings.recipe(name)
-        own = replace(parts, lengths=recipe.lengths)
-        method, epochs = with_shortcuts(name, tuning(own, dataset), own, dataset, machine)
-        optimise(name, method, recipe, pairs, (), machine, journal, epochs)
+    settings, plm = parts.settings, deepcopy(parts.plm)
+    if settings.enhances:
+        recipe = settings.recipe("enhance")
+        pairs = data.enhance_pairs(dataset.clozes, settings.mask)
+        own = replace(parts, plm=plm, lengths=recipe.lengths)
+        training = Training("enhance", FineTuning(own), recipe, pairs)
+        optimise(extras.adapt(training, own, dataset), machine, journal)
     # The paper's two controls erase the PLM's knowledge, to show that the facts come from there.
     seed_everything(settings.training_seed, "control")
-    plm = Bart(parts.plm.config) if settings.control == "random-model" else parts.plm.cpu()
+    plm = Bart(plm.config) if settings.control == "random-model" else plm.cpu()
     if settings.control == "random-embedding":
         nn.init.normal_(plm.tokens.weight, std=plm.config.init_std)
     return replace(parts, plm=plm.eval())
 
 
 def train_method(
-    name: str, parts: Parts, dataset: Dataset, machine: Machine = CPU, journal: Log | None = None
+    name: str,
+    parts: Parts,
+    dataset: Dataset,
+    machine: Machine = CPU,
+    journal: Journal | None = None,
 ) -> Method:
     """Train a method, such as "icap" or "prefix-single", on its own copy of the PLM."""
-    row, recipe = Row.parse(name), parts.settings.recipe(name)
+    row, recipe = Row(name), parts.settings.recipe(name)
+    parts = replace(parts, plm=deepcopy(parts.plm), lengths=recipe.lengths)
     pairs_of = KINDS[row.kind].pairs or data.step_pairs
+    train, valid = pairs_of(dataset.splits["train"]), pairs_of(dataset.splits["valid"])
     seed_everything(parts.settings.training_seed, name)
-    method = METHODS[row.family](replace(parts, plm=deepcopy(parts.plm), lengths=recipe.lengths))
-    extra = dataset.extra if method.takes_extra_questions else []
-    train, valid = pairs_of(dataset.splits["train"] + extra), pairs_of(dataset.splits["valid"])
-    # These two kinds of noise are ours. They are for models from scratch, and are otherwise off.
-    train, recipe = with_names_swapped(train, dataset, recipe, method)
-    with hiding_the_context(method):
-        optimise(name, method, recipe, train, valid, machine, journal)
-    return method
+    training = Training(name, row.method(parts), recipe, train, valid)
+    return optimise(extras.adapt(training, parts, dataset), machine, journal)
 
 
 def train_reader(
@@ -154,24 +150,111 @@ def train_reader(
     dataset: Dataset,
     chains: Mapping[str, Chains],
     machine: Machine = CPU,
-    journal: Log | None = None,
+    journal: Journal | None = None,
 ) -> Method:
     """Train a copy of the BART in `parts` to answer, given the "train" and "valid" chains."""
-    name, parts = Row.parse(row).reader, replace(parts, plm=deepcopy(parts.plm))
-    reader, recipe = FineTuning(parts), parts.settings.recipe(recipe_of(name))
-    pairs_of = partial(data.reader_pairs, cite=parts.settings.cite)
-    train, valid = (pairs_of(dataset.splits[s], chains[s]) for s in ("train", "valid"))
-    if row == "oracle":  # The oracle reads gold chains, which the extra questions have too.
-        train += pairs_of(dataset.extra, [example.facts for example in dataset.extra])
-    train, recipe = with_names_swapped(train, dataset, recipe, reader)
-    optimise(name, reader, recipe, train, valid, machine, journal)
-    return reader
+    row, parts = Row(row), replace(parts, plm=deepcopy(parts.plm), lengths=(0, 0))
+    recipe = parts.settings.recipe("reader" if row.recalls else row)
+    train, valid = (data.reader_pairs(dataset.splits[s], chains[s]) for s in ("train", "valid"))
+    training = Training(row.reader, FineTuning(parts), recipe, train, valid)
+    return optimise(extras.adapt(training, parts, dataset), machine, journal)
 
 
-if not TYPE_CHECKING:
-    __getattr__ = moved_names(__name__)
+def optimise(training: Training, machine: Machine = CPU, journal: Journal | None = None) -> Method:
+    """Train whatever requires a gradient. Return the method as it was after its best epoch."""
+    name, recipe, steps = training.name, training.recipe, training.steps
+    method = training.method.to(machine.device).train()
+    if machine.compile:
+        compile_layers(method)
+    model = DistributedDataParallel(method) if machine.processes > 1 else method
+    optimizer = build_optimizer(method, recipe.lr)
+    peak_rates = [group["lr"] for group in optimizer.param_groups]
+    # The scaler keeps small gradients from vanishing in float16. Otherwise it does nothing.
+    fp16 = machine.dtype == torch.float16
+    scaler = torch.GradScaler(machine.device.type, FIRST_LOSS_SCALE, enabled=fp16)
+
+    seed, journal = method.settings.training_seed, journal or Journal()
+    with journal.follow(training, optimizer, scaler, machine) as progress:  # This may resume.
+        batches = data.epochs(training.pairs, recipe.batch, f"{seed} {name}", progress.step, steps)
+        for step, batch, ends_epoch in batches:
+            seed_everything(seed, name, step, machine.rank)
+            for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
+                group["lr"] = peak * schedule(step, steps)
+            loss = backward(method, model, training.noise(batch), machine, scaler)
+            update(method, optimizer, scaler)
+
+            score: tuple[float, ...] = ()
+            if ends_epoch and training.valid:
+                exact, valid_loss = score = evaluate.validate(method, training.valid, machine)
+                # The epoch with the most exact targets wins, and a tie goes to the lower loss.
+                if (exact, -valid_loss) > progress.best_score:
+                    progress.best_score = (exact, -valid_loss)
+                    weights = progress.weights.items()
+                    progress.best = {key: p.detach().to("cpu", copy=True) for key, p in weights}
+            journal.record(step, loss, ends_epoch, score)
+    method.load_state_dict(progress.best, strict=False)
+    return method.eval()
+
+
+def backward(
+    method: Method, model: nn.Module, batch: list[Pair], machine: Machine, scaler: torch.GradScaler
+) -> Tensor:
+    """Accumulate one batch's gradient. `model` is the method, or its wrapper for several GPUs."""
+    # The loss is a mean over the *whole* batch, so cutting the batch into pieces changes nothing.
+    tokens, stopper_weight = sum(map(method.size, batch)), method.settings.stopper_weight
+    # DDP averages the processes' gradients, so the loss is weighted by their number. A process
+    # that gets no share of the batch must still join in, so it takes one pair with weight zero.
+    mine = batch[machine.rank :: machine.processes]
+    mine, weight = (mine, machine.processes) if mine else (batch[:1], 0)
+    mixed = machine.dtype != torch.float32  # Then most of the forward pass runs in 16 bits.
+    total, size = torch.zeros((), device=machine.device), machine.micro_batch
+    for start in range(0, len(mine), size):
+        # The processes exchange their gradients only once, after the last piece.
+        waits = isinstance(model, DistributedDataParallel) and start + size < len(mine)
+        with model.no_sync() if waits else nullcontext():  # type: ignore[operator]
+            with torch.autocast(machine.device.type, machine.dtype) if mixed else nullcontext():
+                loss, stop_loss, _ = model(mine[start : start + size])
+            loss = weight * (loss / tokens + stopper_weight * stop_loss / len(batch))
+            scaler.scale(loss).backward()
+        total += loss.detach()
+    return total
+
+
+def update(method: Method, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler) -> None:
+    """Clip the gradient and take one step."""
+    scaler.unscale_(optimizer)
+    # The authors clip the projection and the stopper separately from the rest.
+    apart = ("projection", "stopper") if method.settings.clip_apart else ()
+    clipped: dict[str, list[Tensor]] = {}
+    for key, weight in method.named_parameters():
+        part = key.partition(".")[0]
+        clipped.setdefault(part if part in apart else "", []).append(weight)
+    for weights in clipped.values():
+        nn.utils.clip_grad_norm_(weights, 1.0)
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+
+
+def build_optimizer(method: Method, lr: float) -> torch.optim.Optimizer:
+    """A group of parameters may have an "lr" of its own. The schedule scales each group's rate."""
+    groups = [{"params": [weight for weight in method.parameters() if weight.requires_grad]}]
+    return torch.optim.AdamW(groups, lr, weight_decay=0.0, fused=True)
+
+
+def schedule(step: int, steps: int) -> float:
+    """Return the share of the peak learning rate. It rises linearly, and then falls linearly."""
+    warm_up = math.ceil(WARM_UP * steps)
+    return min(step / warm_up, (steps + 1 - step) / (steps + 1 - warm_up))
+
+
+def compile_layers(method: Method) -> None:
+    """Compile each layer for any batch shape. The layers share graphs, and keep their names."""
+    torch.compiler.reset()
+    for layer in method.modules():
+        if isinstance(layer, Layer):
+            layer.compile(dynamic=True)
+
 
 if __name__ == "__main__":
-    from commands.train import main
-
     main()

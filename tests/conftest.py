@@ -13,12 +13,15 @@ import torch
 import data
 import evaluate
 import train
-from corpora import load_dataset
-from devices import Machine
+from icap.checkpoints import Training
+from icap.corpora import load_dataset
+from icap.devices import Machine
+from icap.report import results as report
+from icap.runs import flags
+from icap.settings import Settings
+from icap.tokenizer import Tokenizer
 from model import Bart, Config, Encoder
 from prompter import Parts
-from settings import Settings
-from tokenizer import Tokenizer
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "example"
@@ -30,9 +33,26 @@ torch.set_num_threads(1)  # models this small gain nothing from more
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore Ctrl-C
 
 
+text, cloze_of, parse_triple = data.Template().text, data.Template().cloze, data.Template().parse
+
+
 def pytest_collection_modifyitems(items):
     """The longest test starts first, so that the other worker can take over what it holds up."""
-    items.sort(key=lambda item: "tutorial_runs" not in item.name)
+    items.sort(key=lambda item: "default_run_learns" not in item.name)
+
+
+def parse_flags(argv):
+    """The settings that a command's flags give, and the flags."""
+    args = flags.parse_flags(train.build_parser(), list(map(str, argv)))
+    return flags.settings_for(flags.given_flags(args), args.dataset or "world"), args
+
+
+def optimise(name, method, recipe, pairs, valid=(), machine=CPU, journal=None):
+    return train.optimise(Training(name, method, recipe, pairs, valid), machine, journal)
+
+
+def results(run):
+    return report.results(evaluate.scored(run))
 
 
 @pytest.fixture(autouse=True)
@@ -126,6 +146,21 @@ def printed(capsys, *flags):
 @pytest.fixture
 def trainings(monkeypatch):
     """The names of those that really run."""
-    names, optimise = [], train.optimise
-    monkeypatch.setattr(train, "optimise", lambda n, *rest: names.append(n) or optimise(n, *rest))
+    names, real = [], train.optimise
+    monkeypatch.setattr(train, "optimise", lambda t, *rest: names.append(t.name) or real(t, *rest))
     return names
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the source that a test may edit, and a function that runs a command in it."""
+    root = tmp_path / "checkout"
+    shutil.copytree(ROOT / "icap", root / "icap")
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, root)
+
+    def run(*words):
+        command, environment = [sys.executable, *map(str, words)], os.environ | {"PYTHONPATH": ""}
+        return subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+
+    return root, run

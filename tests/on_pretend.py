@@ -6,21 +6,20 @@ from dataclasses import replace
 import pretend
 import pytest
 import torch
-from conftest import SMOKE, output, rows_of
+from conftest import SMOKE, optimise, output, rows_of
 from tutorial_cells import CELLS, short, solved
 
 import data
-import devices
 import evaluate
 import model
 import train
-from checkpoints import LOG_EVERY, Journal
-from devices import Machine
-from filler import FillerTuning
+from icap import devices
+from icap.checkpoints import LOG_EVERY, Journal, read_log
+from icap.devices import Machine
+from icap.extras.enhancing import FillerTuning, ScatterTuning
+from icap.rows import Scope
+from icap.settings import Recipe
 from prompter import METHODS, ICap
-from rows import Scope
-from runs import Run
-from settings import Recipe
 
 MACHINE = Machine(pretend.DEVICE)
 
@@ -44,8 +43,7 @@ def command(out, *flags):
 
 def test_every_stage_and_method_runs_answers_and_reports(tmp_path, capsys):
     rows = [*METHODS, "icap-reask", "prefix-single"]
-    flags = "--method all --respell --scatter --control random-embedding --steps 2".split()
-    flags += ["--quick-enhance", "--enhance-until", 97]
+    flags = "--method all --scatter --control random-embedding --steps 2".split()
     command(tmp_path, *flags, "--max-steps", 1, "--read-rows", "icap", "pointer-stopper", "qa")
     assert "pretend" in capsys.readouterr().err
     assert sum("em" in scores for scores in rows_of(tmp_path).values()) == 4
@@ -70,17 +68,12 @@ def test_a_training_resumes_where_it_stopped_and_can_be_estimated(tmp_path, monk
         with pytest.raises(SystemExit):
             command(tmp_path / "cut", *flags)
     command(tmp_path / "cut", *flags)
-    assert Run.open(tmp_path / "cut").history() == Run.open(tmp_path / "whole").history()
+    assert read_log(tmp_path / "cut") == read_log(tmp_path / "whole")
     command(tmp_path / "cut", "--max-steps", 4, "--estimate")
     assert "Time:" in capsys.readouterr().out
 
 
-def test_quick_enhancement_runs_with_short_targets_and_with_whole_ones(tmp_path):
-    command(tmp_path, "--quick-enhance", "--max-steps", 4, "--stage", "enhance")
-    assert Run.open(tmp_path).history()[-1]["step"] == 4
-
-
-@pytest.mark.parametrize("name", [*METHODS, "filler"])
+@pytest.mark.parametrize("name", [*METHODS, "filler", "scatter"])
 def test_the_host_waits_only_for_log_lines_in_training(parts, world, name):
     class Counting(Journal):
         def record(self, step, *args):
@@ -90,9 +83,15 @@ def test_the_host_waits_only_for_log_lines_in_training(parts, world, name):
             pretend.waits.clear()
 
     parts, waited = replace(parts, relations=world.relations), []
-    method = FillerTuning(parts, world) if name == "filler" else METHODS[name](parts)
-    pairs = data.step_pairs(world.splits["train"])[: LOG_EVERY + 2]
-    train.optimise(name, method, Recipe(1e-3, 1, 1), pairs, (), MACHINE, Counting())
+    noisy = {"filler": FillerTuning, "scatter": ScatterTuning}
+    method = noisy[name](parts, world) if name in noisy else METHODS[name](parts)
+    pairs = (
+        data.enhance_pairs(world.clozes, "object")
+        if name in noisy
+        else data.step_pairs(world.examples)
+    )
+    pairs = pairs[: LOG_EVERY + 2]
+    optimise(name, method, Recipe(1e-3, 1, 1), pairs, (), MACHINE, Counting())
     assert waited == [LOG_EVERY, len(pairs)]
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,10 +9,11 @@ from conftest import EXAMPLE, output, refusal, rows_of, smoke
 
 import convert
 import evaluate
-from _support.typed import Speller
-from errors import UserError
-from runs import Run
-from tokenizer import Tokenizer
+from icap.corpora import load_dataset
+from icap.errors import UserError
+from icap.report.typed import Speller
+from icap.runs.folder import Run
+from icap.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def test_ask_shows_each_step_and_names_unknown_words(finished, capsys):
 
 def test_asked_questions_can_be_scored_as_predictions(tmp_path, capsys):
     run = smoke(tmp_path / "run", "--dataset", EXAMPLE, "--preset", "tiny")
-    questions = [example.question for example in Run.open(run).gold()]
+    questions = [example.question for example in Run.open(run).gold]
     (tmp_path / "q.txt").write_bytes("\r\n\r\n".join(questions).encode("utf-8-sig"))
     lines = output(capsys, run, "--ask-file", tmp_path / "q.txt", "--json")
     (tmp_path / "p.jsonl").write_text(lines)
@@ -45,18 +45,12 @@ def test_asked_questions_can_be_scored_as_predictions(tmp_path, capsys):
 
 
 def test_only_a_fact_that_was_never_taught_is_marked(finished, monkeypatch):
-    reasoner, taught = evaluate.load(finished, "icap"), Run.open(finished).gold()[0].facts[0]
+    reasoner, taught = evaluate.load(finished, "icap"), Run.open(finished).gold[0].facts[0]
     said = iter([taught, "Nobody is father of Nobody", taught])
     monkeypatch.setattr(reasoner.method, "say", lambda *_: [(next(said), 0.0)])
     reply = reasoner.ask("Who")
     assert [step["taught"] for step in reply.steps] == [True, False, True]
     assert str(reply).count("(never taught)") == 1
-
-
-def test_asking_reads_no_test_question_beyond_the_first(copied, capsys):
-    for path in (copied / "test.jsonl", *copied.glob("predictions/*")):
-        path.write_text(path.read_text().split("\n")[0] + "\nnot JSON")
-    assert "Answer:" in output(capsys, copied, "--ask", "Who")
 
 
 def test_load_takes_a_string_and_asks_like_the_run_did(finished):
@@ -66,7 +60,7 @@ def test_load_takes_a_string_and_asks_like_the_run_did(finished):
 
 
 def test_a_huge_question_is_refused_before_it_is_tokenised(finished, monkeypatch):
-    monkeypatch.setattr("tokenizer.Tokenizer.encode", None)
+    monkeypatch.setattr(Tokenizer, "encode", None)
     assert "50,000 characters" in refusal(evaluate.main, [str(finished), "--ask", "a " * 10**6])
 
 
@@ -99,20 +93,54 @@ def test_letter_case_and_a_missing_question_mark_make_no_difference(ships, monke
     reply = reasoner.ask(typed)
     assert seen == [("What is the captain of Tern?",)]
     assert (reply.question, reply.unknown) == (typed, [])
+    assert "Read as: What is the captain of Tern?" in str(reply)
+    assert json.loads(reply.as_json())["read_as"] == "What is the captain of Tern?"
 
 
-def test_a_word_that_has_two_spellings_is_left_as_it_was_typed():
-    spell = Speller(Tokenizer.from_words(["Is turkey in Turkey."]), ["Turkey"], "So.")
-    assert [spell(f"is {word} in") for word in ("Turkey", "turkey")] == [
-        "Is Turkey in",
-        "Is turkey in",
+QUESTIONS = [
+    "What is the code of Iceland?",
+    "Is turkey a dish of Turkey?",
+    "Name a river.",
+    "1. Why?",
+]
+NAMES = ["IS", "Iceland", "turkey", "Turkey", "New York", "York", "Al Jr.", "Help!", "The Code"]
+
+
+@pytest.mark.parametrize("whole_words", [True, False])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{}",
+        "{}?",
+        "{}??",
+        "{} ?",
+        "{}.",
+        "{}?!",
+        "{}？",
+        '"{}?"',
+        "“{}”?",
+        "'{}'",
+        "1. {}",
+        "12) {}?",
     ]
+    + ["- {}", "• {}?", '3. "{}??"', "Q: {}"],
+)
+def test_end_marks_quotes_and_list_markers_make_no_difference(whole_words, form):
+    spell = Speller(QUESTIONS, NAMES, whole_words)
+    for name in ("Iceland", "New York", "Al Jr.", "Help!", "turkey", "Turkey", "IS"):
+        assert spell(form.format(f"What is the code of {name}")) == f"What is the code of {name}?"
 
 
-def test_a_pretrained_run_gets_names_in_the_case_that_it_was_taught():
-    spell = Speller(SimpleNamespace(has_whole_words=False), ["New York", "York", "Red two"], "Who?")
-    assert spell("which river is new york's") == "Which river is New York's?"
-    assert spell("Who made Red Two?") == "Who made Red Two?"
+@pytest.mark.parametrize("whole_words", [True, False])
+def test_the_speller_mends_names_but_no_word_that_is_right(whole_words):
+    spell = Speller(QUESTIONS, NAMES, whole_words)
+    assert list(map(spell, QUESTIONS)) == QUESTIONS
+    assert spell("what is the code of new york") == "What is the code of New York?"
+
+
+def test_no_question_of_the_dataset_is_changed(ships):
+    questions = [example.question for example in load_dataset(EXAMPLE).examples]
+    assert list(map(evaluate.load(ships).spell, questions)) == questions
 
 
 @pytest.mark.parametrize(

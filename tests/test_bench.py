@@ -1,41 +1,40 @@
 """The benchmark compares like with like, and reports what it timed."""
 
+import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
-import torch
 from conftest import CPU
 
-import bench
 import data
-from fast_ops import linear
+from icap.errors import UserError
+from prompter import ICap
+from scripts import bench
 
 
-@pytest.mark.parametrize("work", bench.WORKS)
-def test_the_benchmarks_peers_compute_what_we_do(parts, world, work):
-    sides = bench.sides_of(work, replace(parts, lengths=(3, 3)), world, CPU)
-    rows = world.examples if work == "recall" else data.step_pairs(world.examples)
-    figures = bench.race(work, sides, [rows[:5]], CPU)  # raises if the sides disagree
-    assert all(side["peak_gb"] > 0 and side["gflops"] > 0 for side in figures.values())
+@pytest.mark.parametrize("work", ["train", "recall"])
+def test_the_benchmarks_peer_computes_what_we_do(parts, world, work):
+    steps = bench.sides(ICap(replace(parts, lengths=(3, 3))), world.steps, CPU)[work]
+    batch = (world.examples if work == "recall" else data.step_pairs(world.examples))[:5]
+    ours, *others = (step(CPU, batch) for step in steps.values())
+    assert others == [pytest.approx(ours, rel=1e-4) if work == "train" else ours] * len(others)
 
 
-@pytest.mark.parametrize("rows", [3, 30])
-def test_the_benchmark_counts_the_flops_of_either_kernel(rows):
-    x, weight, bias = torch.ones(rows, 64, requires_grad=True), torch.ones(900, 64), torch.ones(900)
-    _, _, flops = bench.profiled(lambda: linear(x, weight, bias).sum().backward(), CPU)
-    assert flops == 2 * 2 * rows * 64 * 900
-
-
-def test_a_speed_up_is_the_median_of_the_batches_ratios(monkeypatch):
-    monkeypatch.setattr(bench, "matrix_rate", lambda _: 1e9)
-    monkeypatch.setattr(bench, "seconds", lambda work, _: work().item())
-    sides = {side: lambda _, batch, i=i: batch[i] for i, side in enumerate(["ours", "peer"])}
-    batches = torch.tensor([[1.0, 1.0], [2.0, 3.0], [1.0, 4.0]])  # each side's seconds
-    table = bench.table({"train": bench.race("train", sides, batches, CPU)})
-    assert table.splitlines()[-1].replace(" ", "").startswith("|train,peer|3|1.50×|1.00–4.00|")
+def test_a_speed_up_is_each_batchs_ratio_after_a_warm_up(monkeypatch):
+    spent = []
+    monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    steps = {side: lambda _, b, i=i: spent.append(b[i]) for i, side in enumerate(["ours", "peer"])}
+    assert bench.race(steps, [[1, 1], [2, 3], [1, 4]], CPU)["peer"]["ratios"] == [1, 1.5, 4]
 
 
 def test_the_benchmark_refuses_to_time_sides_that_disagree():
-    sides = {"ours": lambda *_: torch.tensor(1.0), "peer": lambda *_: torch.tensor(1.01)}
-    with pytest.raises(bench.UserError, match="peer gave"):
-        bench.race("train", sides, [[]], CPU)
+    with pytest.raises(UserError, match="peer gave"):
+        bench.race({"ours": lambda *_: 1.0, "peer": lambda *_: 1.01}, [[]], CPU)
+
+
+def test_the_benchmarks_json_has_the_documented_keys(capsys):
+    bench.main("--random tiny --batch 2 --prompts 1 --repeats 1 --device cpu --json".split())
+    assert {"train_vs_peer", "train_vs_padded", "recall_vs_peer"} < {
+        *json.loads(capsys.readouterr().out)
+    }

@@ -4,17 +4,18 @@ import json
 from dataclasses import replace
 
 import pytest
-from conftest import output, smoke
+from conftest import output, smoke, text
 
 import data
 import evaluate
 import train
 from data import Dataset, Example, Triple
+from icap.extras.citing import citation_of
+from icap.rows import Scope
+from icap.settings import Recipe, Settings
+from icap.tokenizer import Tokenizer
 from model import Bart
 from prompter import Method
-from rows import Scope
-from settings import Recipe, Settings
-from tokenizer import Tokenizer
 
 TRIPLES = (
     Triple("Red two", "director", "Frederick Bo"),
@@ -26,7 +27,7 @@ TRIPLES = (
 
 def choice(answer, triples=TRIPLES):
     return Example(
-        f"{len(answer)} Red Two or Blue?", tuple(t.text for t in triples), answer, triples
+        f"{len(answer)} Red Two or Blue?", tuple(text(t) for t in triples), answer, triples
     )
 
 
@@ -35,12 +36,12 @@ def choice(answer, triples=TRIPLES):
     [("Red Two", "1901"), ("Blue", "1950"), ("Cy Dee", ""), ("1950", ""), ("yes", "")],
 )
 def test_a_choice_cites_the_end_of_its_branch_and_other_answers_nothing(answer, citation):
-    assert choice(answer).citation == citation
+    assert citation_of(choice(answer)) == citation
 
 
 def test_a_branch_with_a_cycle_ends():
     cycle = (Triple("Blue", "r", "Al"), Triple("Al", "r", "Xu"), Triple("Xu", "r", "Al"))
-    assert choice("Blue", cycle).citation == "Al"
+    assert citation_of(choice("Blue", cycle)) == "Al"
 
 
 @pytest.mark.parametrize("row", ["oracle", "icap", "qa"])
@@ -53,7 +54,7 @@ def test_every_rows_reader_learns_to_cite_and_only_its_answer_counts(parts, row)
     parts = replace(parts, plm=plm, tokenizer=tokenizer, settings=settings)
     questions, chains = [e.question for e in examples], [[]] * 4
     reader = train.train_reader(row, parts, dataset, {"train": chains, "valid": chains})
-    assert reader.say([(questions[1],)], 9)[0][0] == "1950; Blue"
+    assert reader.cite([(questions[1],)], 9) == [("1950", "Blue")]
     answers = evaluate.read_answers(reader, questions, chains, Scope.of(parts, dataset))
     assert answers == [example.answer for example in examples]
 
@@ -61,7 +62,6 @@ def test_every_rows_reader_learns_to_cite_and_only_its_answer_counts(parts, row)
 @pytest.mark.parametrize("cite", [True, False])
 def test_asking_shows_the_citation_if_the_run_cites(tmp_path, capsys, monkeypatch, cite):
     smoke(tmp_path, "--cite" if cite else "--no-cite")
-    assert ("--cite has no effect" in capsys.readouterr().err) == cite  # the world has no choices
     monkeypatch.setattr(Method, "say", lambda _, contexts, limit: [("1950; Blue", 1.0)])
     reply = json.loads(output(capsys, tmp_path, "--ask", "Who", "--json"))
     expected = ("1950", "Blue") if cite else (None, "1950; Blue")

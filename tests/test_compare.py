@@ -9,14 +9,14 @@ import pytest
 from conftest import CPU, EXAMPLE, output, refusal, smoke
 
 import evaluate
-import metrics
-from runs import Run
+from icap.report.compare import difference
+from icap.runs.folder import Run
 
 
 def staged(finished, folder, right, **settings):
     """A copy in which iCAP recalls just these questions' chains, and the floor the first's."""
     run = Run.open(shutil.copytree(finished, folder))
-    gold = run.gold()
+    gold = run.gold
     for row, own in (("icap", right), ("unprompted", [0])):
         chains = [e.facts if i in own else [] for i, e in enumerate(gold)]
         run.save_predictions(row, "test", [e.question for e in gold], chains)
@@ -79,14 +79,14 @@ def test_a_paired_interval_holds_the_true_difference_nineteen_times_in_twenty(qu
     rng, weights = random.Random(0), [*chances, 1 - sum(chances)]
     truth, covered = 100 * (chances[0] - chances[1] + chances[2] / 2), 0
     for _ in range(1000):
-        found = metrics.difference(rng.choices([1, -1, 0.5, 0], weights, k=questions))
+        found = difference(rng.choices([1, -1, 0.5, 0], weights, k=questions))
         covered += found["low"] <= truth <= found["high"]
     assert 925 <= covered <= (1000 if questions * chances[0] < 15 else 975)
 
 
 def test_several_runs_give_a_mean_and_a_spread(finished, copied, capsys):
     run = Run.open(copied, CPU)
-    perfect = [{"question": e.question, "recalled": e.facts} for e in run.gold()]
+    perfect = [{"question": e.question, "recalled": e.facts} for e in run.gold]
     run.predictions_path("icap").write_text("\n".join(map(json.dumps, perfect)))
     first = json.loads(output(capsys, finished, "--json"))["rows"]["icap"]["evi_r"]
     both = json.loads(output(capsys, finished, copied, "--json"))
@@ -99,7 +99,7 @@ def test_compare_does_not_pool_an_edited_run_with_an_unedited_one(finished, tmp_
     base = staged(finished, tmp_path / "base", [0])
     repeat = staged(finished, tmp_path / "repeat", [0], train_seed=1)
     edited = Run.open(staged(finished, tmp_path / "edited", [0], train_seed=2))
-    edited.sources["icap"]["prompter.py"] = "another"
+    edited.source["prompter.py"] = "prompter.py another"
     edited.save_record()
     found = json.loads(output(capsys, base, repeat, edited.path, "--compare", "--json"))
     assert found["pooled"] == [str(base), str(repeat)]
@@ -138,8 +138,16 @@ def test_other_training_data_and_another_dtype_are_named_and_never_pooled(tmp_pa
     fewer = smoke(tmp_path / "fewer", *flags, "--train-seed", 2)
     for other, what in ((half, "--dtype"), (fewer, "train data")):
         (found,) = json.loads(output(capsys, base, other, "--compare", "--json"))["others"]
-        assert set(found["changed"]) == {what, "--train-seed"}
+        assert set(found["changed"]) == {what, "--train-seed"} and found["other_plm"]
         evaluate.main([str(base), str(other)])
         assert f"differ in {what}." in capsys.readouterr().err
     output(capsys, base, half, "--compare", "--report", tmp_path / "page.html")
     assert "by --dtype" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+def test_runs_with_different_plms_are_never_the_same(finished, copied, tmp_path, capsys):
+    assert ": the same" in output(capsys, finished, copied, "--compare")
+    other = smoke(tmp_path / "other", "--no-filler", "--stage", "enhance")
+    shutil.copy(other / "plm" / "model.safetensors", copied / "plm")
+    said = output(capsys, finished, copied, "--compare")
+    assert ": another PLM" in said and "the same" not in said.lower()

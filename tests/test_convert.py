@@ -1,11 +1,13 @@
 import json
 from pathlib import Path
 
+import pytest
 from conftest import EXAMPLE, refusal, start
 
 import convert
-import metrics
-from corpora import load_dataset, read_examples, tidy
+import evaluate
+from icap.corpora import load_dataset, published, read_examples
+from icap.text import tidy
 
 
 def converted(out, kind, path, *flags):
@@ -38,15 +40,15 @@ def test_lot_drops_and_counts_partial_rows_and_is_scored_as_lot(shared, tmp_path
     path = shared / "samples" / "lot_hypernyms_training_mix_short_dev.jsonl"
     ours = converted(tmp_path, "lot", path)
     assert len(ours) == 57 and "dropped 43 of 100" in capsys.readouterr().err
-    scores = metrics.score(ours, [{"recalled": example.facts} for example in ours])
-    assert scores == dict.fromkeys(["evi_r", "evi_r_star", "em"], [1.0] * 57)
+    scores = evaluate.score(ours, [example.facts for example in ours])
+    assert scores == dict.fromkeys(["evi_r", "evi_r_star", "exact", "em"], 100)
     assert all(example.facts[1] in path.read_text() for example in ours)  # LoT's own wording
 
 
 def test_a_subjects_hypernyms_are_merged():
     pairs = [("pear", "fruit"), ("owl", "bird"), ("pear", "food")]
     rows = [{"facts": [subject], "lot_hypernym": hypernym} for subject, hypernym in pairs]
-    convert.merge_hypernyms(rows)
+    published.merge_hypernyms(rows)
     assert [row["facts"][0] for row in rows[:2]] == ["A pear is a food, fruit.", "A owl is a bird."]
 
 
@@ -73,7 +75,7 @@ def test_2wiki_from_the_hub_and_a_row_with_no_evidence(tmp_path, capsys):
 
 def test_hotpot_may_say_id(tmp_path):
     (tmp_path / "in").write_text('{"id": "7", "question": "q", "answer": "a"}')
-    assert convert.hotpot_questions([tmp_path / "in"]) == {"7": {"question": "q", "answer": "a"}}
+    assert published.hotpot_questions([tmp_path / "in"]) == {"7": {"question": "q", "answer": "a"}}
 
 
 def test_a_closed_pipe_loses_no_file_and_gives_no_traceback(tmp_path):
@@ -87,4 +89,27 @@ def test_files_that_cannot_be_converted_say_why(tmp_path):
     path = tmp_path / "test.json"
     path.write_text('[{"question": "q", "answer": "", "evidences": []}]')
     assert "official test file has none" in refusal(converted, tmp_path, "2wiki", path)
-    assert "record 1: not in the format of LoT" in refusal(converted, tmp_path, "lot", path)
+    assert "each record of LoT has phrase" in refusal(converted, tmp_path, "lot", path)
+
+
+@pytest.mark.parametrize(
+    "content, found",
+    [
+        ('{"id": 1, "question": "q", "answer": "a", "paragraphs": []}', "answer, paragraphs, but"),
+        ('[{"_id": 1, "question": "q", "answer": "a", "context": []}]', "answer, context, but"),
+        ('{"data": [{"question": "q"}]}', "has data, but"),
+        ('{\n "data": [\n  {"question": "q"}\n ]\n}', "one JSON object, with the keys data"),
+        ('{"data": [\n{"question": "q"}\n]}', "one JSON object, with the keys data"),
+    ],
+)
+def test_a_file_in_another_layout_is_told_what_it_has_and_what_is_needed(tmp_path, content, found):
+    (tmp_path / "in.json").write_text(content)
+    message = refusal(converted, tmp_path / "out", "2wiki", tmp_path / "in.json")
+    assert found in message and "official" not in message
+
+
+def test_converting_loads_no_torch():
+    assert (
+        start("-c", "import convert, sys; print('torch' in sys.modules)").communicate()[0]
+        == "False\n"
+    )

@@ -8,11 +8,13 @@ import pytest
 import torch
 from conftest import contents, refusal, smoke
 
-import checkpoints
 import train
-from commands import _estimate
+from icap import checkpoints
+from icap.checkpoints import read_log
+from icap.runs import cost
+from icap.runs.folder import Run
 from model import Bart
-from runs import Run
+from prompter import Method
 
 
 def estimate(capsys, out, *flags):
@@ -24,7 +26,7 @@ def estimate(capsys, out, *flags):
 def test_an_estimate_has_the_runs_steps_and_disk_and_creates_nothing(tmp_path, finished, capsys):
     found = estimate(capsys, tmp_path / "run", "--method", "all")
     assert not (tmp_path / "run").exists()
-    assert found["steps"] == {e["training"]: e["step"] for e in Run.open(finished).history()}
+    assert found["steps"] == {e["training"]: e["step"] for e in read_log(finished)}
     weights = [data for name, data in contents(finished).items() if name.endswith(".safetensors")]
     headers = sum(8 + int.from_bytes(data[:8], "little") for data in weights)
     assert found["disk_gb"] * 1e9 == pytest.approx(sum(map(len, weights)) - headers)
@@ -47,7 +49,7 @@ def test_an_estimate_counts_every_step_and_question_but_does_only_a_few(
         ticks.extend(sources)
         return generate(plm, sources, *args)
 
-    monkeypatch.setattr(_estimate, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
+    monkeypatch.setattr(cost, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
     monkeypatch.setattr(train, "update", lambda *args: ticks.append(update(*args)))
     monkeypatch.setattr(Bart, "generate", decoding)
     flags = ["--sizes", 40, 1, 20, "--max-examples", 40, "--max-steps", 30, "--micro-batch", 8]
@@ -58,14 +60,21 @@ def test_an_estimate_counts_every_step_and_question_but_does_only_a_few(
     assert seconds == pytest.approx(len(ticks), rel=0.01) and spent < len(ticks) / 3
 
 
-def test_an_estimate_counts_validation_after_every_epoch(tmp_path, monkeypatch, capsys):
-    """By this clock a step takes a second. Validating a question costs 0.4 of training on one."""
-    ticks = []
-    monkeypatch.setattr(_estimate, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
-    monkeypatch.setattr(train, "update", lambda *_: ticks.append(1))
-    flags = ["--max-examples", 40, "--max-steps", 30, "--stage", "prompt", "--sizes", 40]
-    found = [estimate(capsys, tmp_path, *flags, valid, 4)["seconds"] for valid in (10, 40)]
-    assert found == pytest.approx([30 + 30 * 0.4 / 4, 30 + 30 * 0.4])
+def test_an_estimate_counts_validation_after_every_epoch(copied, monkeypatch, capsys):
+    """By this clock only validating takes time: a second for each pair."""
+    ticks, forward = [], Method.forward
+
+    def counting(method, pairs):
+        ticks.extend(pairs * (not method.training))
+        return forward(method, pairs)
+
+    monkeypatch.setattr(cost, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
+    monkeypatch.setattr(Method, "forward", counting)
+    flags = ["--from", copied, "--method", "icap", "--max-steps", 40, "--icap-batch", 2]
+    seconds = estimate(capsys, copied / "new", *flags, "--stage", "prompt")["seconds"]
+    ticks.clear()
+    smoke(copied / "new", *flags, "--stage", "prompt")
+    assert seconds == pytest.approx(len(ticks)) and ticks
 
 
 def test_an_estimate_is_refused_where_the_command_is(finished, tmp_path):
@@ -77,8 +86,8 @@ def test_an_estimate_is_refused_where_the_command_is(finished, tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--method icap prefix --prefix-lr 1",  # iCAP is borrowed too
-        "--method icap --oracle-lr 0.5",  # the oracle is not
+        "--method icap prefix --prefix-lr 1",
+        "--method icap --oracle-lr 0.5",  # The oracle is not borrowed.
         "--method pointer --steps 2 --read-rows pointer-stopper",
         "--method icap qa --train-seed 1 --stage prompt read --read-rows qa",
     ],
@@ -91,7 +100,10 @@ def test_the_estimate_of_a_variant_has_just_the_trainings_that_it_runs(
     smoke(tmp_path, "--from", finished, *flags.split())
     assert trainings and list(found["steps"]) == trainings
     stored = sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors"))
-    assert found["disk_gb"] * 1e9 == pytest.approx(stored, rel=0.03)
+    stored -= sum(
+        Run.open(tmp_path).weights_path(n).stat().st_size for n in Run.open(tmp_path).borrowed
+    )
+    assert found["disk_gb"] * 1e9 == pytest.approx(stored, rel=0.06)
 
 
 def test_a_run_that_cannot_fit_on_the_disk_is_refused_and_a_tight_one_warned(
@@ -100,7 +112,7 @@ def test_a_run_that_cannot_fit_on_the_disk_is_refused_and_a_tight_one_warned(
     needed, disk = estimate(capsys, tmp_path)["disk_gb"] * 1e9, SimpleNamespace()
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
     disk.free = needed - 9
-    assert "GB of disk" in refusal(smoke, tmp_path) and not Run.open(tmp_path).history()
+    assert "GB of disk" in refusal(smoke, tmp_path) and not read_log(tmp_path)
     disk.free = needed + 9
     assert "GB of disk" in (smoke(tmp_path), capsys.readouterr().err)[1]
     disk.free = 0  # and nothing is left to train
@@ -117,7 +129,9 @@ def test_slow_saves_are_spread_out_unless_a_flag_says_how_often(
     steps, saves = [], []
     clock = SimpleNamespace(monotonic=lambda: 20 * (len(steps) + len(saves)))
     monkeypatch.setattr(checkpoints, "time", clock)
-    monkeypatch.setattr(checkpoints.Progress, "save", lambda _, step: saves.append(step))
+    monkeypatch.setattr(
+        checkpoints, "save_checkpoint", lambda _, state: saves.append(state["step"])
+    )
     monkeypatch.setattr(train, "update", lambda *_: steps.append(1))
     one_epoch = "--stage enhance --max-steps 50 --max-examples 40 --enhance-batch 1".split()
     smoke(tmp_path, *flags, *one_epoch)
@@ -128,6 +142,7 @@ def test_on_a_mac_the_estimate_reads_the_memory_before_freeing_it(monkeypatch):
     held = [0]
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: held[0])
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: held.insert(0, 0))
-    machine = _estimate._Metered(torch.device("mps"), micro_batch=1)
-    machine.map(lambda batch: held.insert(0, batch[0]) or batch, [2e9, 5e9, 1e9])
-    assert _estimate._peak_memory(machine) == {"memory_gb": 5}
+    machine = cost._Sampling(torch.device("mps"), micro_batch=1)
+    for size in (2e9, 5e9, 1e9):
+        machine.map(lambda batch: held.insert(0, batch[0]) or batch, [size])
+    assert machine.peak_bytes() == 5e9

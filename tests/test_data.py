@@ -10,16 +10,17 @@ import threading
 from pathlib import Path
 
 import pytest
-from conftest import EXAMPLE, refusal, smoke
+from conftest import EXAMPLE, refusal, smoke, text
 
 import data
-import download
-import metrics
-from corpora import WIKI_RELATIONS, load_dataset, read_examples
-from data import Cloze, Example, Pair, Triple
-from errors import UserError
-from runs import Run
-from world import build_world
+import evaluate
+from data import Cloze, Example, Pair, Template, Triple
+from icap.corpora import load_dataset, papers, read_examples
+from icap.corpora.papers import WIKI_RELATIONS
+from icap.corpora.world import build_world
+from icap.errors import UserError
+from icap.runs.folder import Run
+from icap.settings import AUTHORS_TEMPLATE, SUBJECT_FIRST
 
 WORDS = ["is", "of", "Red", "2", "Żuławski", "北京", "भारत", "</s>", "a;b", '"q"', "\\", "😀"]
 GOOD = {"question": "Who?", "answer": "Ann", "facts": [["Bo", "father", "Ann"], "Ann is old."]}
@@ -42,14 +43,14 @@ def test_the_world_holds_out_the_facts_of_valid_and_test(seed):
 
 def test_each_stage_has_its_view_of_an_example():
     triple = Triple("Red 2", "director", "Dean")
-    example = Example("q", (triple.text, "b c d"), "a", (triple,))
+    example = Example("q", (text(triple), "b c d"), "a", (triple,))
     assert data.step_pairs([example]) == [
         Pair(("q",), "Dean is director of Red 2", last=False),
         Pair(("q", "Dean is director of Red 2"), "b c d", last=True),
     ]
     assert data.single_pass_pairs([example]) == [Pair(("q",), "Dean is director of Red 2; b c d")]
     assert data.reader_pairs([example], [["x"]]) == [Pair(("q", "x"), "a")]
-    clozes = data.clozes_of({"test": [example]})
+    clozes = data.clozes_of({"test": [example]}, Template())
     assert [pair.context for pair in data.enhance_pairs(clozes, "object")] == [
         (Cloze("", " is director of Red 2"),),
         (Cloze("b c", ""),),
@@ -57,13 +58,47 @@ def test_each_stage_has_its_view_of_an_example():
     assert len(data.enhance_pairs(clozes, "all")) == 6
 
 
-def test_the_template_can_be_undone_whatever_the_names():
-    rng = random.Random(0)
-    for _ in range(2000):
-        triple = Triple(phrase(rng), rng.choice(WIKI_RELATIONS), phrase(rng))
-        assert data.parse_triple(triple.text, WIKI_RELATIONS) == triple
-        for element, cloze in zip(triple, triple.clozes, strict=True):
-            assert f"{cloze.before} {element}{cloze.after}".strip() == triple.text
+@pytest.mark.parametrize(
+    "pattern", [AUTHORS_TEMPLATE, SUBJECT_FIRST, "({subject} | {relation} | {object})."]
+)
+def test_a_template_can_be_undone_and_its_clozes_mask_each_element(pattern):
+    rng, template = random.Random(0), Template(pattern)
+    for _ in range(1000):
+        # An object that holds the template's own " is " could be cut from its fact in two ways.
+        triple = Triple(phrase(rng), rng.choice(WIKI_RELATIONS), phrase(rng).replace("is", "was"))
+        assert template.parse(template.text(triple), WIKI_RELATIONS) == triple
+        for name, element in triple._asdict().items():
+            before, after = template.cloze(triple, name)
+            assert (before + element + after).replace(" ", "") == template.text(triple).replace(
+                " ", ""
+            )
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["{subject} is {object}", "{subject} {relation} {subject}", "{subject}{relation} {object}"]
+    + ["{subject} {relation} {object} {x}", "{subject!r} {relation} {object}", ""],
+)
+def test_a_template_without_its_three_fields_is_refused(tmp_path, pattern):
+    assert "once each" in refusal(smoke, tmp_path / "run", "--template", pattern)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_template_words_the_authors_2wiki_and_its_clozes(shared):
+    dataset = load_dataset("2wiki", shared / "data", sizes=(5, 1, 1), template=SUBJECT_FIRST)
+    for example in dataset.examples:
+        for fact, (subject, relation, object_) in zip(example.facts, example.triples, strict=True):
+            assert fact == f"{relation} of {subject} is {object_}"
+            assert dataset.clozes[fact][-1] == Cloze(f"{relation} of {subject} is", "")
+
+
+@pytest.mark.parametrize(
+    "given, read", [(True, "yes"), (False, "no"), ("true", "yes"), ("False", "no")]
+)
+def test_true_and_false_are_the_answers_yes_and_no(tmp_path, given, read):
+    (tmp_path / "a").write_text(json.dumps(GOOD | {"answer": given}))
+    (example,) = read_examples(tmp_path / "a")
+    assert example.answer == read and "ans_r" not in evaluate.score([example], [[]])
 
 
 def test_span_clozes_mask_all_of_a_sentence_between_them():
@@ -78,18 +113,26 @@ def test_an_epoch_has_every_row_once_in_an_order_set_by_the_seed():
     rng = random.Random(0)
     for _ in range(200):
         rows, size = list(range(rng.randint(20, 90))), rng.randint(1, 30)
-        batches = data.batches(rows, size, "a")
+
+        def epoch(seed, rows=rows, size=size):
+            return [
+                batch for _, batch, _ in data.epochs(rows, size, seed, 0, -(-len(rows) // size))
+            ]
+
+        batches = epoch("a")
         assert sorted(sum(batches, [])) == rows
         assert all(len(batch) == size for batch in batches[:-1]) and batches[-1]
-        assert batches == data.batches(rows, size, "a") != data.batches(rows, size, "b")
+        assert batches == epoch("a") != epoch("b")
 
 
 def test_files_as_people_save_them_give_the_clean_result(tmp_path):
     rng, path = random.Random(0), tmp_path / "train.jsonl"
 
-    def untidy(text):
+    def untidy(words):
         return (
-            rng.choice(["", " ", "\t"]) + text.replace(" ", rng.choice([" ", "  ", "\u2028"])) + " "
+            rng.choice(["", " ", "\t"])
+            + words.replace(" ", rng.choice([" ", "  ", "\u2028"]))
+            + " "
         )
 
     for _ in range(100):
@@ -97,7 +140,7 @@ def test_files_as_people_save_them_give_the_clean_result(tmp_path):
         for _ in range(3):
             question, answer, sentence, *triple = (phrase(rng) for _ in range(6))
             triple = Triple(*triple)
-            expected.append(Example(question, (triple.text, sentence), answer, (triple,)))
+            expected.append(Example(question, (text(triple), sentence), answer, (triple,)))
             facts = [list(map(untidy, triple)), untidy(sentence)]
             row = {
                 "id": [1],
@@ -109,8 +152,8 @@ def test_files_as_people_save_them_give_the_clean_result(tmp_path):
                 json.dumps(row, ensure_ascii=rng.random() < 0.5),
                 *rng.choice([[], ["", " "]]),
             ]
-        text = rng.choice(["", "\ufeff"]) + rng.choice(["\n", "\r\n"]).join(lines)
-        path.write_bytes(text.encode())
+        saved = rng.choice(["", "\ufeff"]) + rng.choice(["\n", "\r\n"]).join(lines)
+        path.write_bytes(saved.encode())
         assert read_examples(path) == expected
 
 
@@ -169,41 +212,45 @@ def server(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
         threading.Thread(target=httpd.serve_forever, args=[0.01]).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(download, "URL", f"http://127.0.0.1:{httpd.server_port}")
-        monkeypatch.setitem(download.SHA256, "a.txt", hashlib.sha256(b"one\ntwo\n").hexdigest())
+        monkeypatch.setattr(papers, "URL", f"http://127.0.0.1:{httpd.server_port}")
+        monkeypatch.setitem(papers.SHA256, "a.txt", hashlib.sha256(b"one\ntwo\n").hexdigest())
         yield tmp_path / "remote" / "a.txt"
         httpd.shutdown()
 
 
 def test_a_file_is_downloaded_once(server, tmp_path):
-    assert download.fetch_lines(tmp_path / "data", "a.txt") == ["one", "two"]
+    assert papers.fetch_lines(tmp_path / "data", "a.txt") == ["one", "two"]
     server.unlink()
-    assert download.fetch_lines(tmp_path / "data", "a.txt") == ["one", "two"]
+    assert papers.fetch_lines(tmp_path / "data", "a.txt") == ["one", "two"]
     with pytest.raises(UserError, match="could not download .*404"):
-        download.fetch_lines(tmp_path / "elsewhere", "a.txt")
+        papers.fetch_lines(tmp_path / "elsewhere", "a.txt")
 
 
 def test_a_wrong_checksum_is_refused_but_windows_line_ends_are_not(server, tmp_path):
     server.write_text("one\n")
     with pytest.raises(UserError, match="wrong checksum and was not kept"):
-        download.fetch_lines(tmp_path, "a.txt")
+        papers.fetch_lines(tmp_path, "a.txt")
     assert not (tmp_path / "a.txt").exists()
     with pytest.raises(UserError, match="wrong checksum. Delete"):
-        download.fetch_lines(server.parent, "a.txt")
+        papers.fetch_lines(server.parent, "a.txt")
     server.write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n\r\n")
-    assert download.fetch_lines(server.parent, "a.txt") == ["one", "two"]
+    assert papers.fetch_lines(server.parent, "a.txt") == ["one", "two"]
 
 
 @pytest.mark.parametrize(
     "name, sizes, facts",
-    [("2wiki", [15488, 6288, 6288], 55322), ("r4c", [2378, 1105, 1104], 11064)],
+    [
+        ("2wiki", [15488, 6288, 6288], 55322),
+        ("r4c", [2378, 1105, 1104], 11064),
+        ("lot", [9393, 1239, 1246], 4097),
+    ],
 )
 def test_the_papers_datasets_load_whole(shared, name, sizes, facts):
     dataset = load_dataset(name, shared / "data")
     assert [len(split) for split in dataset.splits.values()] == sizes
     assert len(dataset.clozes) == facts
     if name == "2wiki":
-        assert all(e.facts == tuple(t.text for t in e.triples) for e in dataset.examples)
+        assert all(e.facts == tuple(text(t) for t in e.triples) for e in dataset.examples)
 
 
 def test_a_lot_slice_takes_the_clozes_of_the_subjects_it_mentions(shared):
@@ -217,7 +264,8 @@ def test_a_lot_slice_takes_the_clozes_of_the_subjects_it_mentions(shared):
 def test_masking_items_adds_each_listed_object_once_with_its_relation_masked():
     fact = "A bird does not have a stump, tree trunk, stump."
     forms = [Cloze("A bird", " stump, tree trunk, stump."), Cloze("A bird does not have a", ".")]
-    assert data.enhance_pairs({fact: forms}, "items") == [
+    dataset = papers.with_items(data.Dataset({}, {fact: forms}, 2))
+    assert data.enhance_pairs(dataset.clozes, "items") == [
         Pair((forms[1],), fact),
         Pair((Cloze("A bird", " stump."),), "A bird does not have a stump."),
         Pair((Cloze("A bird", " tree trunk."),), "A bird does not have a tree trunk."),
@@ -227,14 +275,14 @@ def test_masking_items_adds_each_listed_object_once_with_its_relation_masked():
 def test_lots_second_facts_are_taught_whole_only_as_items(shared):
     dataset = load_dataset("lot", shared / "data", sizes=(20, 20, 1))
     wanted = {e.facts[1] for e in dataset.splits["train"] + dataset.splits["valid"]}
-    assert wanted <= {pair.target for pair in data.enhance_pairs(dataset.clozes, "items")}
+    assert wanted <= papers.with_items(dataset).clozes.keys()
     assert len(wanted & dataset.clozes.keys()) < len(wanted) / 2
 
 
 def test_an_item_that_was_taught_is_probed_and_counts_as_taught(shared, tmp_path):
     flags = ["--dataset", "lot", "--data-dir", shared / "data", "--preset", "tiny"]
     run = Run.open(smoke(tmp_path, *flags, "--mask", "items", "--stage", "enhance"))
-    assert {example.facts[1] for example in run.gold()} <= set(run.taught())
+    assert {example.facts[1] for example in run.gold} <= set(run.taught())
 
 
 def test_masking_items_is_refused_where_facts_are_no_lists(tmp_path):
@@ -258,11 +306,11 @@ def test_the_first_of_several_answers_is_trained_on_and_the_best_match_scores(tm
         (tmp_path / f"{split}.jsonl").write_text(json.dumps(row))
     (example,) = load_dataset(str(tmp_path)).splits["test"]
     assert data.reader_pairs([example], [[]])[0].target == "Ann Lee"
-    scores = metrics.score_one(example, {"recalled": ["bo li is it"], "answer": "Bo Li"})
-    assert scores == {"ans_r": 1, "ans_r_hat": 1, "em": 1, "f1": 1}
+    scores = evaluate.score_one(example, {"recalled": ["bo li is it"], "answer": "Bo Li"})
+    assert scores == {"exact": 0, "ans_r": 1, "ans_r_hat": 1, "em": 1, "f1": 1}
 
 
 def test_a_server_that_has_had_too_many_requests_is_named_as_such(server, tmp_path, monkeypatch):
     monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "do_GET", lambda s: s.send_error(429))
     with pytest.raises(UserError, match="too many requests from this address. Wait"):
-        download.fetch_lines(tmp_path, "a.txt")
+        papers.fetch_lines(tmp_path, "a.txt")

@@ -1,6 +1,5 @@
 """Precisions, compiling, CUDA, and two processes."""
 
-import importlib
 import json
 import re
 import shutil
@@ -27,14 +26,18 @@ from conftest import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import data
+import evaluate
 import train
-from corpora import load_dataset
-from devices import Machine
-from fast_ops import Linear
-from flags import parse_flags
+from icap import devices
+from icap.checkpoints import read_log
+from icap.corpora import load_dataset
+from icap.devices import Machine
+from icap.fast_ops import Linear, fused_is_faster
+from icap.runs.folder import Run
+from icap.settings import SMALL
+from icap.text import chunks
 from prompter import METHODS, ICap, build_parts
-from runs import Run
-from settings import SMALL
+from scripts import gpu_check
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -46,12 +49,13 @@ def test_a_training_step_never_reads_a_value_back_from_the_device(parts, world, 
     pairs = data.step_pairs(world.splits["train"])[:8]
     optimizer = torch.optim.AdamW([p for p in method.parameters() if p.requires_grad])
     loss = train.backward(method, method, pairs, Machine(torch.device("meta")), NO_SCALER)
-    train.update(optimizer, NO_SCALER, 0.1)
+    train.update(method, optimizer, NO_SCALER)
     assert loss.is_meta and optimizer.state
 
 
 MANY_SHAPES = """
-import re, torch, devices
+import re, torch
+from icap import devices
 with devices.start("cpu", None):
     for sizes in (range(2000, 2100), range(1000, 2000)):
         for size in sizes:
@@ -78,24 +82,68 @@ def test_memory_does_not_grow_with_the_number_of_batch_shapes():
 def test_sixteen_bit_runs_stay_close_to_fp32(tmp_path, finished, device, flags):
     smoke(tmp_path, "--device", device, *flags.split(), "--method", "icap", "prefix")
     ours, exact = (
-        {e["training"]: e["loss"] for e in Run.open(folder, CPU).history()}
-        for folder in (tmp_path, finished)
+        {e["training"]: e["loss"] for e in read_log(folder)} for folder in (tmp_path, finished)
     )
     assert ours["icap"] != exact["icap"]
     assert ours == pytest.approx({name: exact[name] for name in ours}, rel=0.05)
 
 
 @pytest.mark.parametrize("native", [True, False])
-def test_pretrained_models_get_bf16_on_a_processor_that_has_it(monkeypatch, tmp_path, native):
-    def dtype(*flags):
-        return parse_flags(["--device", "cpu", "--out", str(tmp_path), *map(str, flags)])[1].dtype
-
+def test_pretrained_models_get_bf16_on_a_processor_that_has_it(monkeypatch, native):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert dtype("--dataset", "2wiki") == ("bfloat16" if native else None)
-    assert dtype("--dataset", "2wiki", "--dtype", "float32") == "float32"
-    assert dtype() is None
-    shutil.copytree(ROOT / "tests" / "run-v1", tmp_path, dirs_exist_ok=True)
-    assert dtype("--dataset", "2wiki") is None  # as when that run began
+    assert devices.dtype_for("cpu", {}, pretrained=True) == ("bfloat16" if native else None)
+    assert devices.dtype_for("cpu", {}) is None
+    assert devices.dtype_for("cpu", Run.open(ROOT / "tests/formats/1").dtypes, True) == "float32"
+
+
+def test_a_bf16_run_goes_on_in_fp16_on_a_card_that_would_emulate_bf16(copied, monkeypatch):
+    run, chosen = Run.open(copied), []
+    run.dtypes = {"cuda": "bfloat16"}
+    run.save_record()
+    monkeypatch.setattr(devices, "_pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(
+        devices, "start", lambda *args, **_: sys.exit(chosen.append(Machine.on(*args[:2]).dtype))
+    )
+    for native in (False, True):
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda native=native, **_: native)
+        with pytest.raises(SystemExit):
+            smoke(copied)
+    assert chosen == [torch.float16, torch.bfloat16]
+
+
+@pytest.mark.parametrize("name", ["icap", "pointer"])
+def test_the_loss_gets_fp32_logits_under_autocast(parts, world, monkeypatch, name):
+    seen, real = set(), torch.nn.functional.cross_entropy
+    monkeypatch.setattr(
+        "torch.nn.functional.cross_entropy",
+        lambda x, *a, **k: seen.add(x.dtype) or real(x, *a, **k),
+    )
+    method = METHODS[name](replace(parts, relations=world.relations))
+    evaluate.validate(
+        method, data.step_pairs(world.examples[:2]), replace(CPU, dtype=torch.bfloat16)
+    )
+    assert seen == {torch.float32}
+
+
+def test_mps_gets_the_plain_attention():
+    assert not fused_is_faster(SimpleNamespace(is_mps=True, is_cpu=False))
+    assert fused_is_faster(SimpleNamespace(is_mps=False, is_cpu=False))
+
+
+@pytest.mark.parametrize("own", [{}, {"OMP_WAIT_POLICY": "ACTIVE"}])
+@pytest.mark.parametrize("program", ["train", "evaluate"])
+def test_the_wait_policy_is_set_before_torch_loads_unless_the_user_chose(monkeypatch, program, own):
+    for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in own.items():
+        monkeypatch.setenv(name, value)
+    hook = (
+        "lambda e, a: e == 'import' and a[0] == 'torch' and sys.exit(os.getenv('OMP_WAIT_POLICY'))"
+    )
+    said = start("-c", f"import os, sys; sys.addaudithook({hook}); import {program}").communicate()[
+        1
+    ]
+    assert said.strip() == own.get("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def test_a_resumed_run_and_a_variant_keep_their_dtype(tmp_path):
@@ -117,8 +165,12 @@ def test_a_mac_keeps_the_tiny_preset_off_mps_and_otherwise_frees_its_graphs(monk
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: freed.append(True))
-    for flags, kind in {"": "cpu", "--device mps": "mps", "--preset small": "mps"}.items():
-        assert Machine.on(parse_flags(flags.split())[1].device).device.type == kind
+    for preset, name, kind in [
+        ("tiny", None, "cpu"),
+        ("tiny", "mps", "mps"),
+        ("small", None, "mps"),
+    ]:
+        assert Machine.on(devices.device_for(preset, name)).device.type == kind
     Machine(torch.device("mps"), micro_batch=2).map(lambda items: items, range(6))
     assert len(freed) == 3
 
@@ -127,9 +179,9 @@ def test_a_gpu_that_torch_cannot_use_gets_a_message(monkeypatch, capsys):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(shutil, "which", lambda name: name)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    for flags in ([], ["--device", "cpu"]):
-        parse_flags(flags)
-        assert capsys.readouterr().err.count("cannot use this machine's GPU") == (not flags)
+    for name in (None, "cpu"):
+        devices.device_for("tiny", name)
+        assert capsys.readouterr().err.count("cannot use this machine's GPU") == (not name)
 
     def no_kernels(*_):
         raise RuntimeError("no kernel image is available")
@@ -137,7 +189,7 @@ def test_a_gpu_that_torch_cannot_use_gets_a_message(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", no_kernels)
-    assert "see TORCH in the README" in refusal(train.main, [])
+    assert "see TORCH in the README" in refusal(train.main, ["--out", "unused"])
 
 
 def test_a_frozen_weight_is_cast_once_and_again_when_it_changes():
@@ -153,6 +205,10 @@ def test_a_frozen_weight_is_cast_once_and_again_when_it_changes():
     assert [casts(), casts()] == [2, 0]
     layer.weight.mul_(2)
     assert [casts(), casts()] == [1, 0]
+    layer.requires_grad_(True)(x.float()).sum().backward()
+    torch.optim.AdamW(layer.parameters(), 1.0, fused=True).step()  # It raises no version.
+    layer.requires_grad_(False)
+    assert [casts(), casts()] == [2, 0]
 
 
 @pytest.mark.slow
@@ -161,9 +217,9 @@ def test_everything_runs_on_a_pretend_accelerator():
     assert re.search(r"^\d+ passed in", out, re.MULTILINE), out
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_gpu_check_works_at_small_shapes(tmp_path):
-    flags = ["--device", "cpu", "--small", "--out", tmp_path / "out"]
+    flags = ["--device", "cpu", "--out", tmp_path / "out"]
     process = start("scripts/gpu_check.py", *flags)
     process.communicate()
     results = json.loads((tmp_path / "out").read_text())
@@ -172,40 +228,44 @@ def test_the_gpu_check_works_at_small_shapes(tmp_path):
     assert results["compiled"]["result"]["train_vs_peer"] > 0
 
 
-def test_the_gpu_check_goes_on_past_a_part_that_fails_or_overruns(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    check = importlib.import_module("gpu_check")
-    parts = {
-        "tests": lambda _, end: check.python(end, "-c", "exit('broken')"),
-        "world": lambda _, end: check.python(end - 999, "-c", "import time; time.sleep(99)"),
-        "compiled": lambda _, end: check.python(end, "-c", "print(end='fine')"),
-    }
-    monkeypatch.setattr(check, "PARTS", parts)
+def test_the_gpu_check_goes_on_past_a_part_that_fails(tmp_path, monkeypatch):
+    real = gpu_check.python
+    monkeypatch.setattr(gpu_check, "world", lambda _: real("-c", "exit('broken')"))
+    monkeypatch.setattr(gpu_check, "python", lambda *words: json.dumps(words))
     with pytest.raises(SystemExit, match="True"):
-        check.main(["--device", "cpu", "--out", str(tmp_path / "out")])
+        gpu_check.main(["--device", "cpu", "--out", str(tmp_path / "out")])
     results = json.loads((tmp_path / "out").read_text())
-    assert "broken" in results["tests"]["error"] and "timed out" in results["world"]["error"]
-    assert results["compiled"]["result"] == "fine"
+    assert "broken" in results["world"]["error"] and "--compile" in results["compiled"]["result"]
+
+
+@pytest.mark.full
+def test_the_compiled_benchmark_fails_if_it_runs_out_of_graphs():
+    code = "import torch._dynamo, sys; from scripts import bench"
+    code += "; torch._dynamo.config.recompile_limit = 1; bench.main(sys.argv[1:])"
+    process = start(
+        "-c", code, *"--random tiny --batch 4 --prompts 2 --work train --compile".split()
+    )
+    assert "recompile" in process.communicate()[1].lower() and process.returncode
 
 
 @needs_cuda
 def test_a_cuda_step_does_not_synchronise(parts, world):
     method, machine = ICap(parts).cuda(), Machine.on("cuda")
-    optimizer, scaler = train.build_optimizer(method, machine)
+    optimizer, scaler = train.build_optimizer(method, 0.1), torch.GradScaler(enabled=False)
     torch.cuda.set_sync_debug_mode("error")
     try:
         loss = train.backward(method, method, ragged(world), machine, scaler)
-        train.update(optimizer, scaler, 0.1)
+        train.update(method, optimizer, scaler)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_compiled_layers_give_the_same_gradient_and_take_new_shapes(parts, world, device):
     method, machine = ICap(parts).to(device), Machine(torch.device(device))
-    first, *others = data.batches(data.step_pairs(world.examples)[:50], 9, "")
+    first, *others = chunks(data.step_pairs(world.examples)[:50], 9)
     train.backward(method, method, others[-1], machine, NO_SCALER)
     expected, names = gradients(method), list(method.state_dict())
     train.compile_layers(method)
@@ -229,7 +289,8 @@ def torchrun(*args):
 
 
 TWO_PROCESSES = """
-import sys, torch, devices, train
+import sys, torch, train
+from icap import devices
 method, batches = torch.load(sys.argv[1], weights_only=False)
 with devices.start("cpu", None, micro_batch=2) as machine:
     model, found = torch.nn.parallel.DistributedDataParallel(method), []
@@ -267,7 +328,7 @@ def test_torchrun_runs_every_stage_with_one_writer(tmp_path, finished):
     assert out.count("| oracle") == 1
     assert {row["n"] for row in rows_of(tmp_path).values()} == {7}
     run = Run.open(tmp_path, CPU)
-    steps = [(entry["training"], entry["step"]) for entry in run.history()]
+    steps = [(entry["training"], entry["step"]) for entry in read_log(run.path)]
     assert len(steps) == len(set(steps))
     assert run.load("icap").say([("Who is",)], 3)  # loads in one process
 
@@ -296,7 +357,8 @@ def test_a_signal_to_one_process_saves_and_stops_both(tmp_path):
 
 
 PROGRESS = """
-import tqdm.std, devices
+import tqdm.std
+from icap import devices
 clock = [0]
 tqdm.std.time = lambda: clock[0]
 with devices.CPU.progress("icap", 600) as bar:
@@ -315,34 +377,21 @@ def test_off_a_terminal_progress_is_a_few_plain_lines_or_none(monkeypatch):
     assert start("-c", PROGRESS).communicate()[1] == ""
 
 
+@pytest.mark.parametrize("loader", ["torch.load", "icap.tensors.load_file"])
 @pytest.mark.parametrize(
-    "command, flags, advice",
-    [
-        ("train", "--preset tiny", "--micro-batch, such as 16"),
-        ("train", "--preset small", "a smaller --plm"),
-        ("train", "--preset paper", "--micro-batch, such as 8"),
-        ("bench", "--random tiny", "a smaller --batch"),
-        ("convert", "triples a.csv --out b", "Close other programs."),
-    ],
+    "error", [MemoryError(), RuntimeError("mmap: Cannot allocate memory (12)")]
 )
-def test_advice_on_running_out_of_memory_suits_the_command(monkeypatch, command, flags, advice):
+def test_running_out_of_memory_while_loading_is_not_taken_for_damage(
+    tmp_path, monkeypatch, loader, error
+):
     def too_much(*_, **__):
-        raise MemoryError
+        raise error
 
-    for work in ("commands.train.load_dataset", "bench.load_dataset", "convert.read_triples"):
-        monkeypatch.setattr(work, too_much)
-    message = refusal(importlib.import_module(command).main, flags.split())
-    assert advice in message and ("--micro-batch" in message) == ("--micro-batch" in advice)
-
-
-def test_the_gpu_checks_benchmark_fits_the_card(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    check, args = importlib.import_module("gpu_check"), SimpleNamespace(device="cuda", small=False)
-    monkeypatch.setattr(check, "python", lambda _, *words: json.dumps({"ran": " ".join(words)}))
-    for memory, shape in {15.8e9: "base --batch 8", 85e9: "large --batch 32"}.items():
-        card = SimpleNamespace(total_memory=memory)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, card=card: card)
-        assert check.benchmark(args, 0)["ran"].endswith(shape)
+    folder = shutil.copytree(ROOT / "tests/formats/3-cut", tmp_path / "run")
+    monkeypatch.setattr(loader, too_much)
+    flags = "--width 8 --max-examples 3 --max-steps 6 --method prefix".split()
+    message = refusal(smoke, folder, *flags)
+    assert "out of memory" in message and "--micro-batch" in message and "deleted" not in message
 
 
 class HalfProducts(TorchDispatchMode):
@@ -362,15 +411,15 @@ class HalfProducts(TorchDispatchMode):
 @pytest.mark.parametrize("name", ["enhance", "icap"])
 def test_a_pretrained_training_skips_none_of_its_first_updates_in_fp16(monkeypatch, name):
     dataset, update, scales = load_dataset(EXAMPLE), train.update, []
-    parts = build_parts(dataset, replace(SMALL, max_steps=3, scatter=False))
+    parts = build_parts(dataset, replace(SMALL, max_steps=3))
     dataset, machine = (
         replace(dataset, splits=dataset.splits | {"valid": []}),
         replace(CPU, dtype=torch.float16),
     )
 
-    def watched(optimizer, scaler, lr):
+    def watched(method, optimizer, scaler):
         scales.append(scaler.get_scale())
-        update(optimizer, scaler, lr)
+        update(method, optimizer, scaler)
         scales.append(scaler.get_scale())  # A skipped update halves the scale.
 
     monkeypatch.setattr(train, "update", watched)

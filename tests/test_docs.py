@@ -3,24 +3,25 @@
 import random
 import re
 import shutil
+import textwrap
 
 import nbclient
 import nbformat
 import pytest
 import torch
-from conftest import CPU, ROOT, SMOKE, printed, smoke
+from conftest import CPU, ROOT, SMOKE, parse_flags, refusal, results, smoke
+from safetensors.torch import load_file
 from tutorial_cells import CELLS, SET_UP, short, solved
 
 import data
+import evaluate
+import model
 import prompter
-from flags import parse_flags
+from icap.runs.folder import Run
 from prompter import METHODS
-from results import results
-from runs import Run
-from scripts import plot_scale
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_tutorial_runs_from_the_root_and_shows_what_it_claims(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", as_version=4)
@@ -35,10 +36,13 @@ def test_the_tutorials_cells_run_again_in_any_order_and_its_checks_know_a_soluti
 ):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr("matplotlib.pyplot.show", lambda: None)
+    for name in ("mine", "question_only", "decoder_only"):  # so that they go away after the test
+        monkeypatch.setitem(METHODS, name, prompter.ICap)
     cells, names = [short(cell) for cell in CELLS], {}
     for cell in cells:
         exec(cell, names)
-    assert capsys.readouterr().out.count("Not yet") == 3
+    said = capsys.readouterr().out
+    assert said.count("Not yet") == 3 and re.search(r"plm +0 tensors.*\n.*\nprompter +[1-9]", said)
     for cell in random.Random(0).sample(cells, len(cells)):
         exec(cell, names)
         assert torch.is_grad_enabled() and METHODS["icap"] is prompter.ICap
@@ -56,66 +60,90 @@ def test_the_manuals_python_runs(tmp_path, finished, monkeypatch, capsys):
     """The page goes on from the README's example."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(finished, "runs/world")
-    monkeypatch.setattr("settings.TINY", parse_flags(SMOKE)[0])
-    monkeypatch.setattr("world.SIZES", dict.fromkeys(data.SPLITS, 5))
+    monkeypatch.setattr("icap.settings.TINY", parse_flags(SMOKE)[0])
+    monkeypatch.setattr("icap.corpora.world.SIZES", dict.fromkeys(data.SPLITS, 5))
     pages = "".join((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/python.md"))
     exec("".join(re.findall(r"```python\n(.*?)```", pages, re.S)), names := {})
     assert "evi_r_star" in capsys.readouterr().out and len(names["replies"]) == 2
 
 
+BAG, LORA, BEAM = re.findall(
+    r"```python\n(.*?)```", (ROOT / "docs/ablations.md").read_text("utf-8"), re.S
+)
+
+
 def test_the_manuals_new_prompter_runs_through_every_stage(tmp_path, monkeypatch):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ablations.md").read_text(), re.S)
     monkeypatch.setitem(METHODS, "bag", None)  # so that the entry goes away after the test
-    exec(code, vars(prompter).copy())
+    exec(BAG, vars(prompter).copy())
     run = Run.open(smoke(tmp_path, "--method", "bag", "--reask", "--hidden", 5), CPU)
     assert run.load("bag").writer[1].out_features == 5
     assert "em" in results(run)["rows"]["bag-reask"]
 
 
-@pytest.mark.parametrize("row", ["pointer", "pointer-stopper", "oracle", "unprompted"])
-def test_the_stored_predictions_give_the_documented_figures(shared, capsys, row):
-    flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 100, 200, 1000]
-    path = ROOT / "docs" / "predictions" / f"{row}.test.jsonl.gz"
-    scores = printed(capsys, "--predictions", path, *flags)
-    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-    cells = re.search(rf"\| {row} +\|.*", page)[0].split("|")[2:-1]
-    columns = ("evi_r_star", "em")
-    shown = {m: cell.split()[0] for m, cell in zip(columns, cells, strict=True) if cell.strip()}
-    assert shown and shown == {m: f"{scores[m]:.1f}" for m in shown}
+@pytest.mark.slow
+def test_the_manuals_lora_lives_in_a_script_that_counts_as_source(checkout):
+    root, python = checkout
+    (root / "lora.py").write_text(LORA)
+    flags = [*SMOKE, "--method", "lora", "--read-rows", "lora", "--out", "a"]
+    assert "| lora " in python("lora.py", *flags).stdout
+    saved = load_file(root / "a/weights/lora.safetensors")
+    assert sum(tensor.numel() for tensor in saved.values()) == Run.open(root / "a").trained["lora"]
+    assert all(tensor.any() for tensor in saved.values())
+    for asking in (["--ask", "Who"], ["--report", "page.html"]):
+        assert "the method lora is not registered" in refusal(
+            evaluate.main, [str(root / "a"), *asking]
+        )
+    assert (
+        "Answer:"
+        in python("-c", "import lora, evaluate; evaluate.main()", "a", "--ask", "Who").stdout
+    )
+    (root / "lora.py").write_text(LORA.replace("+ self.b(", "+ 2 * self.b("))
+    assert "lora.py changed since" in python("lora.py", *flags).stderr
+    assert (
+        "lora: 2 steps"
+        in python("lora.py", "--from", "a", "--out", "b", "--read-rows", "lora").stderr
+    )
+    assert "b: edited lora.py" in python("evaluate.py", "a", "b", "--compare").stdout
 
 
-def test_the_pointer_presets_stored_predictions_give_its_documented_figures(shared, capsys):
-    flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 200, 40, 100]
-    path = ROOT / "docs" / "predictions" / "short" / "pointer-stopper.test.jsonl.gz"
-    scores = printed(capsys, "--predictions", path, *flags)
-    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-    assert f"| `--preset pointer` | {scores['evi_r_star']:.0f} | {scores['em']:.0f} |" in page
+@pytest.mark.slow
+def test_the_manuals_beam_search_takes_one_edit_and_one_command(checkout, finished):
+    root, python = checkout
+    source, start = (
+        (root / "model.py").read_text("utf-8"),
+        "    @torch.no_grad()\n    def generate(",
+    )
+    edited = source.replace(
+        start, textwrap.indent(BEAM, "    ") + "\n" + start.replace("generate", "greedy")
+    )
+    (root / "model.py").write_text(edited, "utf-8")
+    said = python(
+        "train.py",
+        "--from",
+        finished,
+        "--out",
+        "b",
+        "--method",
+        "icap",
+        "--stage",
+        "recall",
+        "read",
+    )
+    assert "| icap " in said.stdout and "\nicap: 2 steps" not in said.stderr
+    said = python("evaluate.py", finished, "b", "--compare").stdout
+    assert "b: edited model.py" in said and "icap was copied from before the edit" in said
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_each_seeds_stored_predictions_give_its_documented_recall(shared, capsys, seed):
-    flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 200, 40, 100]
-    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-    shown = re.findall(r"\| `(\w+)` \| (\d+) \| (\d+) \| (\d+) \|", page)
-    assert len(shown) == 4
-    for row, *by_seed in shown:
-        path = ROOT / "docs" / "predictions" / f"seed{seed}" / f"{row}.test.jsonl.gz"
-        scores = printed(capsys, "--predictions", path, "--seed", seed, *flags)
-        assert scores["evi_r_star"] == int(by_seed[seed]), row
+def test_the_manuals_beam_search_is_greedy_with_one_beam_and_no_worse_with_many(parts):
+    exec(BEAM, names := vars(model).copy())
+    plm, sources, generate = parts.plm.eval(), [[0, 9, 2], [0, 7, 8, 2]], names["generate"]
+    plm.logit_bias[0, 2] = -99  # so that every output has two tokens
+    prompts = model.Prompts(torch.randn(2, 3, 32), torch.randn(2, 2, 32))
+    greedy, beamed = plm.generate(sources, prompts, 2), generate(plm, sources, prompts, 2, 30)
+    assert generate(plm, sources, prompts, 2, 1) == greedy != beamed
 
+    def likelihood(said):
+        scores = plm(sources, said, prompts).log_softmax(1).view(2, 3, -1)[:, :2]
+        return scores.gather(2, torch.tensor(said)[..., None]).sum()
 
-def test_the_predictions_at_each_size_give_the_documented_table(shared):
-    table = plot_scale._table(plot_scale._scores(shared / "data"))
-    assert table in (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-
-
-def test_lots_stored_predictions_give_the_documented_figures(shared, capsys):
-    flags = ["--dataset", "lot", "--data-dir", shared / "data", "--sizes", 2000, 100, 300]
-    page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-    shown = re.findall(r"\| `(lot-\w+)` \| `(\w+)` \|(.*)", page)
-    assert len(shown) == 6
-    for run, row, cells in shown:
-        path = ROOT / "docs" / "predictions" / run / f"{row}.test.jsonl.gz"
-        scores = printed(capsys, "--predictions", path, *flags)
-        figures = [f"{scores[metric]:.1f}" for metric in ("evi_r_star", "em")]
-        assert re.findall(r"(\S+) \(", cells) == figures, path
+    assert likelihood(beamed) > likelihood(greedy)

@@ -10,10 +10,9 @@ import pytest
 from conftest import EXAMPLE, ROOT, SMOKE
 from tutorial_cells import CELLS, SET_UP, short, solved
 
-pytestmark = pytest.mark.slow
 PRETRAINED = [
     *("--plm", "facebook/bart-base", "--reader", "facebook/bart-base"),
-    *("--prompter", "google/bert_uncased_L-2_H-128_A-2", "--preset", "small", "--no-scatter"),
+    *("--prompter", "google/bert_uncased_L-2_H-128_A-2", "--preset", "small"),
     *("--dataset", EXAMPLE, "--max-examples", 2, "--max-steps", 1, "--device", "cpu"),
     *("--stage", "enhance", "prompt", "recall"),
 ]
@@ -32,7 +31,7 @@ def install(folder, *requirements):
     return folder / "bin"
 
 
-@pytest.mark.pretrained
+@pytest.mark.full
 def test_the_newest_and_the_oldest_dependencies_train_and_open_each_others_runs(tmp_path_factory):
     listed = re.search(r"(?s)\ndependencies = \[(.*?)]", (ROOT / "pyproject.toml").read_text())[1]
     bounds = [f"{name}=={least}" for name, least in re.findall(r'"(.+)>=(.+)"', listed)]
@@ -60,23 +59,31 @@ def site(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_package_shadows_nothing_and_counts_as_the_same_source(site, finished, tmp_path):
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "icap"}
     for name in ("data", "model", "train", "evaluate", "prompter"):  # a user's own
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
-    code = "import sys; from icap.evaluate import load; print(load(sys.argv[1]).ask('Who').answer)"
+    code = (
+        "import sys; from icap import corpora, devices, evaluate, prompter, rows, settings, train"
+    )
+    code += "; print(evaluate.load(sys.argv[1]).ask('Who').answer)"
     command = ["env", f"PYTHONPATH={site}", sys.executable, "-c", code, finished]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "changed since" not in done.stderr
 
 
-@pytest.mark.parametrize("source", ["a git URL", "an archive"])
-def test_the_tutorial_sets_itself_up_in_an_empty_folder(tmp_path, source):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source", ["a git URL", pytest.param("an archive", marks=pytest.mark.full)]
+)
+def test_the_tutorial_sets_itself_up_in_a_folder_of_the_users_own(tmp_path, source):
     """As on Colab, this Python has torch and pip, but it has no icap and ran no ensurepip."""
     call(tmp_path, sys.executable, "-m", "venv", "--without-pip", "host")
     (packages,) = tmp_path.glob("host/lib/*/site-packages")
     (packages / "installed.pth").write_text("\n".join(p for p in sys.path if "site-packages" in p))
     (empty := tmp_path / "empty").mkdir()
+    (empty / "model.py").write_text("raise SystemExit('the wrong module')")
     address, cells = ROOT.as_uri(), [solved(short(cell)) for cell in CELLS]
     if source == "an archive":
         address, cells = "icap (1).zip", cells[:2]
@@ -87,9 +94,16 @@ def test_the_tutorial_sets_itself_up_in_an_empty_folder(tmp_path, source):
     assert call(empty, *python, "-m", "IPython", "../lesson.ipy").endswith("icap.prompter\n")
 
 
-def test_the_package_has_the_released_names_and_opens_the_released_runs(site, tmp_path):
-    python = ["env", f"PYTHONPATH={site}", sys.executable]
-    assert call(tmp_path, *python, ROOT / "tests" / "first_imports.py", "icap.") == "all imported\n"
-    for name in ("run-v1", "run-v2", "run-v3"):
-        command = [site / "bin" / "icap-evaluate", ROOT / "tests" / name, "--ask", "Who"]
-        assert "Answer:" in call(tmp_path, *python, *command)
+@pytest.mark.slow
+def test_the_installed_commands_work_beside_a_users_own_model_py(site, tmp_path):
+    (tmp_path / "model.py").write_text("raise SystemExit('the wrong module')")
+    python = [tmp_path, "env", f"PYTHONPATH={site}", sys.executable]
+    assert "questions" in call(
+        *python, site / "bin/icap-convert", "triples", EXAMPLE / "facts.csv", "--out", "mine"
+    )
+    assert "| icap " in call(
+        *python, site / "bin/icap-train", *SMOKE, "--dataset", "mine", "--preset", "tiny"
+    )
+    assert "Answer:" in call(
+        *python, site / "bin/icap-evaluate", ROOT / "tests/formats/1", "--ask", "Who"
+    )

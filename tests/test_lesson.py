@@ -5,20 +5,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import SMOKE, rows_of, smoke
+from conftest import SMOKE, parse_flags, rows_of, smoke, text
 
 import data
 import evaluate
-import rows
 import train
-from checkpoints import Journal
-from corpora import load_dataset
 from data import Cloze, Triple
-from flags import parse_flags
+from icap import rows
+from icap.checkpoints import Journal, read_log
+from icap.corpora import load_dataset
+from icap.rows import KINDS, Kind, Scope
+from icap.runs.folder import Run
 from prompter import Chain, Method, build_parts
-from results import predictions
-from rows import KINDS, Kind, Row, Scope
-from runs import Run
 
 
 def test_python_with_no_folder_gives_what_the_command_gives(finished, tmp_path, monkeypatch):
@@ -34,7 +32,9 @@ def test_python_with_no_folder_gives_what_the_command_gives(finished, tmp_path, 
     torch.testing.assert_close(icap.state_dict(), run.load("icap").state_dict(), rtol=0, atol=0)
     assert [chain.facts for chain in chains] == run.chains("icap", "test", test)
     assert evaluate.score(test, chains).items() <= rows_of(finished)["icap"].items()
-    assert journal.entries == [e for e in run.history() if e["training"] in ("enhance", "icap")]
+    assert journal.entries == [
+        e for e in read_log(run.path) if e["training"] in ("enhance", "icap")
+    ]
     assert torch.equal(fresh.plm.tokens.weight, before) and not list(tmp_path.iterdir())
 
 
@@ -57,11 +57,12 @@ def scripted(tmp_path_factory):
             return [(context[-1], 0.0) for context in contexts]
         return [(f"Garbled is father of {len(c)}", float(len(c) == 2)) for c in contexts]
 
-    def spy(name, method, recipe, pairs, valid, *rest):
-        start = method.plm.tokens.weight.clone()
-        optimise(name, method, recipe, pairs, valid, *rest)
+    def spy(training, *rest):
+        start = training.method.plm.tokens.weight.clone()
+        method = optimise(training, *rest)
         end = method.plm.tokens.weight.clone()
-        trainings[name] = {"pairs": pairs, "valid": valid, "start": start, "end": end}
+        trainings[training.name] = vars(training) | {"start": start, "end": end}
+        return method
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Method, "say", say)
@@ -83,7 +84,7 @@ CHAINS = {
 def test_each_kind_of_row_recalls_in_its_way_and_its_reader_learns_from_that(scripted, row):
     run, trainings, splits = scripted
     assert run.chains(row, "test", splits["test"]) == [CHAINS[row]] * 7
-    assert {p["answer"] for p in predictions(run)[row]} == {CHAINS[row][-1]}
+    assert {p["answer"] for p in evaluate.scored(run).predictions[row]} == {CHAINS[row][-1]}
     for given, split in (("pairs", "train"), ("valid", "valid")):
         expected = data.reader_pairs(splits[split], [CHAINS[row]] * 7)
         assert trainings[f"reader-{row}"][given] == expected
@@ -118,7 +119,7 @@ def test_a_new_kind_of_row_is_one_entry(tmp_path, monkeypatch):
 
     monkeypatch.setitem(rows.KINDS, "first", Kind(first_step, lambda *_: True))
     run = Run.open(smoke(tmp_path))
-    assert "em" in rows_of(tmp_path)["icap-first"] and Row("icap", "first") in run.rows()
+    assert "em" in rows_of(tmp_path)["icap-first"] and "icap-first" in run.rows()
     assert len(evaluate.load(tmp_path, "icap-first").ask("Who is").facts) == 1
 
 
@@ -127,7 +128,7 @@ def test_reasking_keeps_a_right_fact_whose_cloze_has_several_objects(parts, monk
         return [("Cy" + c[0].after if isinstance(c[0], Cloze) else c[0], 0.0) for c in contexts]
 
     monkeypatch.setattr(Method, "say", say)
-    taught = [Triple("Al", "child", name).text for name in ("Bo", "Cy")]
+    taught = [text(Triple("Al", "child", name)) for name in ("Bo", "Cy")]
     scope = Scope(1, 9, ["child"], lambda: Method(parts), taught=taught)
     chains = evaluate.recall_chains(Method(parts), [taught[0], "X is child of Al"], scope, "reask")
     assert [chain.facts for chain in chains] == [[taught[0]], [taught[1]]]

@@ -3,12 +3,12 @@ import json
 import random
 
 import pytest
-from conftest import EXAMPLE, output, printed, refusal, rows_of
+from conftest import EXAMPLE, output, printed, refusal, rows_of, text
 
 import evaluate
-import metrics
-from corpora import load_split
 from data import Example, Triple
+from icap.corpora import load_dataset, load_split
+from icap.report import results
 
 
 @pytest.mark.parametrize("name", ["2wiki", "r4c", "lot"])
@@ -16,20 +16,21 @@ def test_scores_equal_those_of_the_authors_scripts(shared, capsys, name):
     path = shared / "scoring" / f"{name}-valid.jsonl"
     expected = json.loads((shared / "scoring" / "expected.json").read_text())[path.name]
     where = ["--dataset", name, "--split", "valid", "--data-dir", shared / "data"]
-    assert printed(capsys, "--predictions", path, *where) == pytest.approx(expected, abs=0.01)
+    found = printed(capsys, "--predictions", path, *where)
+    assert 0 < found.pop("exact") < 100 and found == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.parametrize("split", ["valid", "test"])
 def test_the_lot_rule_is_always_right_on_gold_chains(shared, split):
     for example in load_split("lot", split, shared / "data", 0):
-        assert metrics.lot_rule(example.question, example.facts) == example.answer
+        assert evaluate.lot_rule(example.question, example.facts) == example.answer
 
 
 def test_the_lot_rule_matches_not_as_a_word():
-    assert metrics.lot_rule("", ["A knot is a tie.", "A tie has a notch."]) == "yes"
-    assert metrics.lot_rule("a is the opposite of b", ["A a is a c.", "A c is not a b."]) == "yes"
-    assert metrics.lot_rule("", ["A a is not a c.", "A c is a b."]) == ""
-    assert metrics.lot_rule("", ["A a is a c."]) == ""
+    assert evaluate.lot_rule("", ["A knot is a tie.", "A tie has a notch."]) == "yes"
+    assert evaluate.lot_rule("a is the opposite of b", ["A a is a c.", "A c is not a b."]) == "yes"
+    assert evaluate.lot_rule("", ["A a is not a c.", "A c is a b."]) == ""
+    assert evaluate.lot_rule("", ["A a is a c."]) == ""
 
 
 def test_2wiki_overlaps_as_little_as_the_paper_says(shared, capsys):
@@ -41,27 +42,29 @@ def test_2wiki_overlaps_as_little_as_the_paper_says(shared, capsys):
 def test_a_worked_score():
     triples = (Triple("a", "r", "Bo"), Triple("b", "r", "Bo"), Triple("c", "r", "New York"))
     example = Example("Is it New York?", ("", "", ""), "New York", triples)
-    scores = metrics.score_one(example, {"recalled": ["a BOAT"], "answer": "york, York city."})
-    assert scores == {"evi_r": 0.5, "evi_r_star": False, "ans_r": False, "em": False, "f1": 0.5}
+    scores = evaluate.score_one(example, {"recalled": ["a BOAT"], "answer": "york, York city."})
+    assert scores == {
+        "evi_r": 0.5,
+        "evi_r_star": False,
+        "exact": False,
+        "ans_r": False,
+        "em": False,
+        "f1": 0.5,
+    }
 
 
 def test_gold_scores_full_marks_and_more_output_never_lowers_recall(world):
     rng, facts = random.Random(0), list(world.clozes)
     for example in world.examples * 10:
-        gold = metrics.score_one(example, {"recalled": example.facts, "answer": example.answer})
+        gold = evaluate.score_one(example, {"recalled": example.facts, "answer": example.answer})
         assert set(gold.values()) == {1}
         recalled = rng.sample([*example.facts, *rng.sample(facts, 2)], 2)
-        less = metrics.score_one(example, {"recalled": recalled})
-        more = metrics.score_one(example, {"recalled": [*recalled, rng.choice(facts)]})
+        less = evaluate.score_one(example, {"recalled": recalled})
+        more = evaluate.score_one(example, {"recalled": [*recalled, rng.choice(facts)]})
         assert all(0 <= less[metric] <= more[metric] <= 1 for metric in less)
         assert less["evi_r_star"] <= less["evi_r"]
         a, b = rng.sample(facts, 2)
-        assert 0 < metrics.f1(a, b) == metrics.f1(b, a.upper()) <= 1
-
-
-def test_the_interval_is_the_plus_four_interval():
-    assert metrics.interval([0, 1] * 48) == pytest.approx(9.8)
-    assert metrics.interval([1] * 96) == pytest.approx(196 * (0.98 * 0.02 / 100) ** 0.5)
+        assert 0 < evaluate.f1(a, b) == evaluate.f1(b, a.upper()) <= 1
 
 
 def test_predictions_must_line_up_with_the_split(tmp_path):
@@ -76,10 +79,10 @@ def test_predictions_must_line_up_with_the_split(tmp_path):
 
 def test_unicode_form_and_spacing_do_not_change_a_score():
     triple = Triple("Red 2", "director", "Zoë Keel")
-    example = Example("Who?", (triple.text,), "Zoë Keel", (triple,))
+    example = Example("Who?", (text(triple),), "Zoë Keel", (triple,))
     untidy = "Zoe\u0308  Keel"
-    scores = metrics.score_one(example, {"recalled": [f"{untidy} is it"], "answer": untidy})
-    assert len(scores) == 6 and set(scores.values()) == {1}
+    scores = evaluate.score_one(example, {"recalled": [f"{untidy} is it"], "answer": untidy})
+    assert not scores.pop("exact") and len(scores) == 6 and set(scores.values()) == {1}
 
 
 def test_gzipped_predictions_of_a_slice_score_as_their_run_does(finished, tmp_path, capsys):
@@ -92,7 +95,45 @@ def test_gzipped_predictions_of_a_slice_score_as_their_run_does(finished, tmp_pa
 
 
 def test_the_bounds_are_agresti_and_coulls_and_the_table_shows_them(finished, capsys):
-    assert metrics.bounds([1] * 100) == pytest.approx([95.44, 100], abs=0.01)
-    assert metrics.bounds([1] + [0] * 9) == pytest.approx([0, 42.92], abs=0.01)
-    assert printed(capsys, finished)["bounds"]["icap"]["evi_r_star"] == metrics.bounds([0] * 7)
+    assert results.bounds([1] * 100) == pytest.approx([95.44, 100], abs=0.01)
+    assert results.bounds([1] + [0] * 9) == pytest.approx([0, 42.92], abs=0.01)
+    assert printed(capsys, finished)["bounds"]["icap"]["evi_r_star"] == results.bounds([0] * 7)
     assert " 0.0 (0.0-41.0) " in output(capsys, finished)
+
+
+def test_exact_wants_every_fact_word_for_word_in_any_order():
+    triples = (Triple("Red 2", "director", "Dean"), Triple("Dean", "father", "Al"))
+    example = Example("q", tuple(map(text, triples)), "Al", triples)
+    first, second = example.facts
+    for chain, exact in [([second, "x", first.upper()], 100), ([first, "Al is father of Bo"], 0)]:
+        assert (
+            evaluate.score([example], [chain]).items()
+            >= {"evi_r_star": 100, "exact": exact}.items()
+        )
+
+
+@pytest.mark.parametrize(
+    "pattern, flagged",
+    [("{relation} of {subject} is {object}", False), ("{subject}, {relation}: {object}", True)],
+)
+def test_a_file_of_predictions_is_exact_in_its_own_wording(tmp_path, capsys, pattern, flagged):
+    test = load_dataset(EXAMPLE, template=pattern).splits["test"]
+    (tmp_path / "p").write_text(
+        json.dumps([{"question": e.question, "recalled": e.facts} for e in test])
+    )
+    flags = [
+        "--predictions",
+        tmp_path / "p",
+        "--dataset",
+        EXAMPLE,
+        *["--template", pattern] * flagged,
+    ]
+    assert printed(capsys, *flags)["exact"] == 100
+
+
+def test_2wikis_official_predictions_are_named_as_another_layout(tmp_path):
+    (tmp_path / "p").write_text('{"answer": {"1": "a"}, "sp": {}, "evidence": {}}')
+    message = refusal(
+        evaluate.main, ["--predictions", str(tmp_path / "p"), "--dataset", str(EXAMPLE)]
+    )
+    assert "has answer, sp, evidence, but" in message and "question, recalled" in message

@@ -13,12 +13,13 @@ from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 
 from data import Cloze
-from errors import UserError
-from fast_ops import attend, linear
-from model import Bart, Config, Encoder, Prompts, attention_weights
-from peers import twin
-from tokenizer import Tokenizer
-from weights import find, load_config, load_model, save_bart, save_config
+from icap.configs import load_config, save_bart, save_config
+from icap.errors import UserError
+from icap.fast_ops import linear
+from icap.hub import find
+from icap.tokenizer import Tokenizer
+from model import Bart, Config, Encoder, Prompts, attention_weights, load_model
+from scripts.peers import twin
 
 BART = Config("bart", 40, 32, 4, 48, layers=2, decoder_layers=2, positions=64, init_std=0.3)
 SOURCES = [[0, 5, 6, 7, 8, 9, 10, 2], [0, 11, 2], [0, 12, 13, 14, 2]]
@@ -62,7 +63,7 @@ def check_encoder(ours, theirs, rows, padding):
 
 
 def load_bart(name):
-    return load_model(Bart, load_config(name, ("bart",)), name)
+    return load_model(Bart, load_config(name, "plm"), name)
 
 
 def test_a_saved_bart_loads_in_transformers_and_computes_the_same(tmp_path):
@@ -81,7 +82,9 @@ def test_encoders_count_positions_as_transformers_does(kind, padding):
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("name", ["facebook/bart-base", "facebook/bart-large-cnn"])
+@pytest.mark.parametrize(
+    "name", ["facebook/bart-base", pytest.param("facebook/bart-large-cnn", marks=pytest.mark.full)]
+)
 def test_pretrained_bart_equals_transformers(name):
     tokenizer = Tokenizer.load(name)
     theirs = transformers.BartForConditionalGeneration.from_pretrained(name)
@@ -100,7 +103,7 @@ def test_pretrained_bart_equals_transformers(name):
     ],
 )
 def test_pretrained_encoders_and_their_tokenizers_equal_transformers(name):
-    ours = load_model(Encoder, load_config(name, ("roberta", "bert")), name)
+    ours = load_model(Encoder, load_config(name, "prompter"), name)
     tokenizer, reference = Tokenizer.load(name), transformers.AutoTokenizer.from_pretrained(name)
     rows = [tokenizer.join((text, "a fact")) for text in TEXTS]
     assert rows == [reference(text, "a fact").input_ids for text in TEXTS]
@@ -167,7 +170,7 @@ def test_sharded_weights_with_a_tasks_head_load(tmp_path, kind, head):
     theirs = getattr(transformers, f"{kind}For{head}")(theirs)
     theirs.save_pretrained(tmp_path, max_shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
-    config = load_config(tmp_path, (config.kind,))
+    config = load_config(tmp_path, "plm" if kind == "Bart" else "prompter")
     ours = load_model(Bart if kind == "Bart" else Encoder, config, tmp_path)
     assert torch.equal(ours.tokens.weight, theirs.get_input_embeddings().weight)
 
@@ -217,7 +220,7 @@ def test_the_fused_kernel_is_the_attention_formula(shape):
     leaves = [torch.randn(3, 2, length, 16, requires_grad=True) for length in (5, 7, 7)]
     visible, upstream = torch.rand(shape) < 0.6, torch.randn(3, 2, 5, 16)
     visible[..., 0] = True
-    fused = attend(*leaves, visible, 0.0)
+    fused = torch.nn.functional.scaled_dot_product_attention(*leaves, visible, 0.0)
     formula = attention_weights(*leaves[:2], visible) @ leaves[2]
     each = [(mixed, *torch.autograd.grad(mixed, leaves, upstream)) for mixed in (fused, formula)]
     torch.testing.assert_close(*each)
@@ -344,26 +347,74 @@ def test_another_architecture_is_refused(saved, change, cause):
 
 def test_an_unknown_model_or_an_unreachable_hub_says_what_to_do(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    for name in ("nobody/nothing", "./no/such/folder"):
-        assert "Check the name and the connection" in refusal(smoke, tmp_path, "--plm", name)
+    assert "the connection" in refusal(smoke, tmp_path, "--plm", "nobody/nothing")
+    assert "neither a folder" in refusal(smoke, tmp_path, "--plm", "./no/such/folder")
 
 
 def test_a_download_that_drops_says_what_to_do(tmp_path, monkeypatch):
     def dropping(*_):
         raise Exception("peer closed connection")
 
-    monkeypatch.setattr("weights.hf_hub_download", dropping)
-    assert "Check the connection" in refusal(smoke, tmp_path, "--plm", "some/model")
+    monkeypatch.setattr("icap.hub.hf_hub_download", dropping)
+    assert "the connection" in refusal(smoke, tmp_path, "--plm", "some/model")
 
 
-@pytest.mark.parametrize("remedy", ["SSL_CERT_FILE", "HF_TOKEN"])
-def test_a_bad_certificate_and_a_busy_hub_each_name_their_remedy(monkeypatch, remedy):
-    cause = OSError("[SSL: CERTIFICATE_VERIFY_FAILED]" if "SSL" in remedy else "refused")
-    cause.response = SimpleNamespace(status_code=429)
+@pytest.mark.parametrize(
+    "status, remedy",
+    [(0, "SSL_CERT_FILE"), (429, "too many"), (401, "valid token"), (403, "its terms")],
+)
+def test_each_refusal_of_the_hub_names_its_own_remedy(monkeypatch, status, remedy):
+    cause = OSError("refused" if status else "[SSL: CERTIFICATE_VERIFY_FAILED]")
+    cause.response, tried = SimpleNamespace(status_code=status), []
 
-    def failing(*_):
+    def failing(*args):
+        tried.append(args)
         raise huggingface_hub.errors.LocalEntryNotFoundError("not in the cache") from cause
 
-    monkeypatch.setattr("weights.hf_hub_download", failing)
-    with pytest.raises(UserError, match=remedy):
-        find("some/model", "config.json")
+    monkeypatch.setattr("icap.hub.hf_hub_download", failing)
+    with pytest.raises(UserError, match=remedy) as refused:
+        find("some/model", "model.safetensors", "pytorch_model.bin")
+    assert "connection" not in str(refused.value) and len(tried) == 1
+
+
+def test_a_cached_model_never_asks_the_hub(saved, monkeypatch):
+    tensors, folder = saved
+    snapshot = folder / "models--some--model" / "snapshots" / "abc"
+    save_config(BART, snapshot)
+    torch.save(tensors, snapshot / "pytorch_model.bin")
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs" / "main").write_text("abc")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(folder))
+    monkeypatch.setattr("icap.hub.hf_hub_download", None)
+    assert torch.equal(load_bart("some/model").tokens.weight, tensors["model.shared.weight"])
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_bin_file_that_is_cut_anywhere_gets_a_message(saved, zipped):
+    tensors, folder = saved
+    (folder / "model.safetensors").unlink()
+    torch.save(tensors, path := folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    whole = path.read_bytes()
+    for length in [*range(0, 300, 7), *range(300, len(whole), 9001)]:
+        path.write_bytes(whole[:length])
+        with pytest.raises(UserError, match="cut short"):
+            load_bart(folder)
+
+
+def test_added_tokens_that_would_change_the_ids_are_refused(tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nred\n")
+    (tmp_path / "added_tokens.json").write_text('{"[MASK]": 4}')
+    assert Tokenizer.load(tmp_path).size == 6
+    (tmp_path / "added_tokens.json").write_text('{"covid": 6}')
+    with pytest.raises(UserError, match="such as covid"):
+        Tokenizer.load(tmp_path)
+
+
+def test_moving_the_encoders_prompts_leaves_the_decoder_and_the_prompter_alone(monkeypatch):
+    model, encoder = Bart(BART).eval(), Encoder(replace(BART, kind="roberta")).eval()
+    words = model.tokens.weight[[30, 31]].expand(3, -1, -1)
+    appended = [[*source[:-1], 30, 31, source[-1]] for source in SOURCES]
+    expected = model(appended, TARGETS, Prompts(None, words)), encoder(SOURCES, words)
+    monkeypatch.setattr("model.ENCODER_PROMPTS_AT", -1)
+    found = model(SOURCES, TARGETS, Prompts(words, words)), encoder(SOURCES, words)
+    torch.testing.assert_close(found, expected)

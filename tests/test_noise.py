@@ -1,19 +1,21 @@
-"""The training noise of `filler.py`: filler, scattering, respelling and swapped names."""
+"""Our training noise: filler, scattering, swapped names and the hidden context."""
 
 import random
-import re
 from dataclasses import replace
 from itertools import pairwise
 
 import pytest
+from conftest import parse_triple, text
 
 import data
 import train
 from data import Dataset, Example, Triple
-from filler import FillerTuning, RespellTuning, ScatterTuning, with_names_swapped
+from icap.checkpoints import Training
+from icap.corpora import load_dataset
+from icap.extras.enhancing import FillerTuning, ScatterTuning
+from icap.extras.noise import swap_names
+from icap.settings import SUBJECT_FIRST, TINY, Recipe, Settings, preset
 from prompter import Method, build_parts
-from settings import TINY, Recipe, Settings, preset
-from tokenizer import Tokenizer
 
 
 def test_filler_surrounds_and_splits_the_cloze_and_fills_decoder_slots(parts, world):
@@ -30,44 +32,71 @@ def test_filler_surrounds_and_splits_the_cloze_and_fills_decoder_slots(parts, wo
     assert {None if own is None else own.shape[1] for own in slots} == {None, 1, 2}
 
 
-def test_scattering_leaves_one_unsaid_subject_for_the_cue(parts, world):
+@pytest.fixture
+def scattering():
+    dataset = load_dataset("world", sizes=(40, 4, 4), template=SUBJECT_FIRST)
     random.seed(0)
-    method, rivals, opened = ScatterTuning(parts, world), 0, 0
-    for triple in list(method.triples.values()) * 5:
-        names, sentences = method.scatter(triple)
-        said = [data.parse_triple(sentence, world.relations) for sentence in sentences]
-        done = {t.subject for t in said if t.text in world.clozes and t.relation == triple.relation}
-        mentioned = {*names, *(t.object for t in said), *(t.subject for t in said)}
-        fitting = {name for name in mentioned if (name, triple.relation) in method.known}
-        assert fitting - done == {triple.subject}
-        rivals += len(done)
-        opened += triple.subject not in names
-    assert rivals > 0 and opened > 0
+    return ScatterTuning(build_parts(dataset, replace(TINY, width=8)), dataset), dataset
 
 
-def test_a_scattered_source_has_the_cue_and_then_the_subject(parts, world):
-    method = ScatterTuning(parts, world)
-    for cloze, triple in method.triples.items():
-        source = method.source((cloze,))
-        text = parts.tokenizer.decode(source[source.index(parts.tokenizer.mask) :])
-        assert re.fullmatch(f"is {triple.relation} of.* {triple.subject}.*", text)
+def test_the_scattered_subject_is_the_first_name_whose_fact_is_still_unsaid(
+    scattering, monkeypatch
+):
+    (method, dataset), kinds = scattering, set()
+    monkeypatch.setattr("icap.extras.enhancing.RESPELT", 0)
+    for triple in dataset.triples * 5:
+        names, facts = method.scatter(triple)
+        said = {fact.subject for fact in facts if fact.relation == triple.relation}
+        mentioned = [*names, *(fact.object for fact in facts)]
+        fitting = [name for name in mentioned if (name.lower(), triple.relation) in method.known]
+        unsaid = [name for name in fitting if name not in said]
+        assert unsaid[0] == triple.subject
+        kinds.add((len(unsaid), bool(said), triple.subject in names))
+    assert len(kinds) == 6
 
 
-def test_respelling_varies_a_subject_but_never_into_another_one(parts):
+def test_a_blind_fact_is_scored_only_from_its_object_on(scattering, monkeypatch):
+    (method, dataset), seen = scattering, []
+    pairs, encode = data.enhance_pairs(dataset.clozes, "object")[:9], method.plm.encode
+    monkeypatch.setattr(method.plm, "encode", lambda ids, *a: seen.extend(ids) or encode(ids, *a))
+    monkeypatch.setattr("icap.extras.enhancing.BLIND", 1)
+    assert len(method(pairs)[2]) == 9 * 3  # Each object has two words, and then comes </s>.
+    assert not any(method.tokenizer.mask in source for source in seen)
+    monkeypatch.setattr("icap.extras.enhancing.BLIND", 0)
+    assert len(method(pairs)[2]) == sum(map(method.size, pairs))
+
+
+def test_a_fact_that_starts_with_its_object_is_never_blind(world, monkeypatch):
+    method = ScatterTuning(build_parts(world, replace(TINY, width=8)), world)
+    pairs = data.enhance_pairs(world.clozes, "object")
+    monkeypatch.setattr("icap.extras.enhancing.BLIND", 0.99)
+    assert len(method(pairs)[2]) == sum(map(method.size, pairs))
+
+
+def test_respelling_varies_a_subject_but_never_into_another_one(parts, monkeypatch):
     triples = (Triple("Al van Bo", "r", "a"), Triple("Al Bo", "r", "b"), Triple("(film)", "s", "b"))
-    splits = {"train": [Example("q", tuple(t.text for t in triples), "a", triples)]}
-    tokenizer = Tokenizer.from_words(["a b is r of Al van Van Bo (film)"])
-    method = RespellTuning(replace(parts, tokenizer=tokenizer), Dataset(splits, {}, 1))
+    splits = {"train": [Example("q", tuple(map(text, triples)), "a", triples)]}
+    method = ScatterTuning(replace(parts, lengths=(0, 0)), Dataset(splits, {}, 1))
     random.seed(0)
-    sources = [method.source((triples[0].clozes[-1],)) for _ in range(500)]
-    shown = {tokenizer.decode(source).removeprefix("is r of ") for source in sources}
+    shown = {method.respelt(triples[0]) for _ in range(2000)}
     assert shown > {"Al van Bo", "Al Van Bo", "Van Bo", "Al van Bo (film)"} and "Al Bo" not in shown
-    assert not any(tokenizer.encode("unheard")[0] in source for source in sources)
+
+
+@pytest.mark.parametrize("plm, frozen", [("scratch", False), ("a/pretrained-one", True)])
+def test_scattering_freezes_only_a_pretrained_encoder(parts, world, plm, frozen):
+    method = ScatterTuning(replace(parts, settings=Settings(plm=plm)), world)
+    assert method.plm.encoder.norm.weight.requires_grad != frozen
+    assert method.plm.decoder.norm.weight.requires_grad
+
+
+def with_names_swapped(pairs, dataset, recipe, method):
+    training = swap_names(Training("any", method, recipe, pairs), dataset)
+    return training.pairs, training.recipe
 
 
 @pytest.fixture
 def swapper(world):
-    return Method(build_parts(world, Settings(swap_names=True, width=8)))
+    return Method(build_parts(world, replace(TINY, swap_names=True, width=8)))
 
 
 def test_a_later_step_keeps_its_fact_under_another_subject_of_the_question(world, swapper):
@@ -78,10 +107,10 @@ def test_a_later_step_keeps_its_fact_under_another_subject_of_the_question(world
     assert {p for p in swapped if not p.context[1:]} == {p for p in pairs if not p.context[1:]}
     assert sum(old != new for old, new in later) > 0.9 * len(later)
     for old, new in later:
-        was, now = (data.parse_triple(pair.context[1], world.relations) for pair in (old, new))
+        was, now = (parse_triple(pair.context[1], world.relations) for pair in (old, new))
         assert new.context[0] == old.context[0].replace(was.subject, now.subject)
-        wanted = data.parse_triple(new.target, world.relations).subject
-        assert data.parse_triple(new.context[-1], world.relations).object == wanted
+        wanted = parse_triple(new.target, world.relations).subject
+        assert parse_triple(new.context[-1], world.relations).object == wanted
 
 
 def test_names_stay_where_no_row_has_a_fact_or_the_new_row_would_not_fit(world, swapper):
@@ -100,7 +129,7 @@ def test_swapped_names_keep_a_chain_connected_and_its_answer_at_the_end(world, s
     assert recipe.steps(len(swapped)) == 30 and swapped[0] == pairs[0]
     assert len({pair.target for pair in swapped[1 :: len(pairs)]}) > 5
     for pair, example in zip(swapped[1:], examples[1:], strict=False):
-        chain = [data.parse_triple(fact, world.relations) for fact in pair.context[1:]]
+        chain = [parse_triple(fact, world.relations) for fact in pair.context[1:]]
         assert all(a.object == b.subject for a, b in pairwise(chain))
         assert (chain[0].subject, chain[-1].object) == (example.triples[0].subject, pair.target)
 
@@ -108,9 +137,7 @@ def test_swapped_names_keep_a_chain_connected_and_its_answer_at_the_end(world, s
 @pytest.mark.parametrize("swap", [False, True])
 def test_a_reader_and_a_method_meet_other_names_only_if_asked(parts, world, monkeypatch, swap):
     seen, examples = [], world.splits["train"]
-    monkeypatch.setattr(
-        train, "optimise", lambda name, method, recipe, pairs, *_: seen.extend(pairs)
-    )
+    monkeypatch.setattr(train, "optimise", lambda training, *_: seen.extend(training.pairs))
     gold = {name: [e.facts for e in split] for name, split in world.splits.items()}
     parts = replace(parts, settings=replace(TINY, swap_names=swap))
     train.train_reader("oracle", parts, world, gold)
@@ -120,36 +147,18 @@ def test_a_reader_and_a_method_meet_other_names_only_if_asked(parts, world, monk
     assert ({pair.context[0] for pair in seen} > {e.question for e in examples}) == swap
 
 
-def test_each_round_of_enhancement_trains_with_its_own_noise(parts, world, monkeypatch):
-    shown, context = {}, next(iter(world.clozes.values()))[-1:]
-
-    def note(name, method, *_):
-        shown[name] = {parts.tokenizer.decode(method.source(tuple(context))) for _ in range(50)}
-
-    monkeypatch.setattr(train, "optimise", note)
-    recipes = dict.fromkeys(["enhance", "respell", "scatter"], Recipe(1, 1, 1))
-    settings = Settings(filler=False, respell=True, scatter=True, recipes=recipes)
-    train.enhance_plm(replace(parts, settings=settings), world)
-    (plain,) = shown["enhance"]
-    opening = plain.partition(" of ")[0]
-    assert shown["respell"] > {plain} and all(text.startswith(opening) for text in shown["respell"])
-    assert not all(text.startswith(opening) for text in shown["scatter"])
-
-
 @pytest.mark.parametrize(
     "name, hide, share", [("icap", True, 0.5), ("icap", False, 0), ("prefix", True, 0)]
 )
 def test_only_a_prompters_training_hides_the_context(world, monkeypatch, name, hide, share):
-    def hidden(method):
-        return sum(len(method.source(("Who",))) == 2 for _ in range(400)) / 400
-
-    def look(name, method, *_):
-        seen.extend([hidden(method.train()), hidden(method.eval())])
+    def look(training, *_):
+        batch = training.noise(training.pairs * 10)
+        return sum(pair.source is not None and len(pair.source) == 2 for pair in batch) / len(batch)
 
     monkeypatch.setattr(train, "optimise", look)
-    parts, seen = build_parts(world, replace(TINY, hide_context=hide)), []
-    method = train.train_method(name, parts, world)
-    assert seen == [pytest.approx(share, rel=0.15), 0] and hidden(method.train()) == 0
+    parts = build_parts(world, replace(TINY, hide_context=hide))
+    random.seed(0)
+    assert train.train_method(name, parts, world) == pytest.approx(share, rel=0.15)
 
 
 def test_the_context_is_hidden_only_on_the_world():

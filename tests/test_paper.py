@@ -7,28 +7,30 @@ from dataclasses import replace
 import pytest
 import torch
 from conftest import (
-    CPU,
     EXAMPLE,
+    NO_SCALER,
     ROOT,
     contents,
     output,
+    parse_flags,
     rows_of,
     smoke,
 )
 
 import train
-from flags import parse_flags
+from icap.extras import additions
+from icap.rows import Row
+from icap.runs.folder import Run
+from icap.settings import PAPER, SMALL, Recipe, preset
+from model import under_their_names
 from prompter import ICap, PromptTuning
-from runs import Run
-from settings import PAPER, SMALL, Recipe, preset
-from weights import under_their_names
 
 SCRATCH = "--preset paper --plm scratch --prompter scratch".split()
 
 
 def test_the_paper_preset_has_none_of_our_additions():
     paper = preset("paper", "lot")
-    assert paper.rounds == ["enhance"] and not (paper.cite or paper.swap_names or paper.filler)
+    assert additions(paper, [Row("icap")]) == [] and paper.template.startswith("{object} is")
     assert paper.recipes["qa"].batch == 8
 
 
@@ -48,22 +50,22 @@ def test_a_projections_deviation_still_takes_effect_under_paper(parts):
 @pytest.mark.parametrize("settings, squared", [(PAPER, 3), (SMALL, 1)])
 def test_the_authors_clip_three_parts_each_on_its_own(parts, monkeypatch, settings, squared):
     method = ICap(replace(parts, settings=settings))
-    optimizer, scaler = train.build_optimizer(method, CPU)
+    optimizer = train.build_optimizer(method, 0.5)
     trained = [p for p in method.parameters() if p.requires_grad]
     for parameter in trained:
         parameter.grad = torch.ones_like(parameter)
     monkeypatch.setattr(optimizer, "zero_grad", lambda: None)
-    train.update(optimizer, scaler, 0.5)
+    train.update(method, optimizer, NO_SCALER)
     assert sum(p.grad.square().sum().item() for p in trained) == pytest.approx(squared, rel=1e-3)
     assert {group["lr"] for group in optimizer.param_groups} == {0.5}
 
 
 def test_a_released_paper_run_goes_on_with_the_set_up_that_it_began_with(tmp_path, capsys):
-    folder = shutil.copytree(ROOT / "tests" / "released" / "paper", tmp_path / "run")
+    folder = shutil.copytree(ROOT / "tests" / "formats" / "1-paper", tmp_path / "run")
     stored = contents(folder)["weights/icap.safetensors"]
     flags = [*SCRATCH, "--dataset", EXAMPLE, "--width", 4, "--max-steps", 1, "--max-examples", 2]
     smoke(folder, *flags, "--method", "icap", "prompt")
-    assert "keeps the --plain-projection" in capsys.readouterr().err
+    assert "--no-plain-projection" in capsys.readouterr().err
     assert contents(folder)["weights/icap.safetensors"] == stored
     assert Run.open(folder).load("icap").projection.bias is None
     assert "Answer:" in output(capsys, folder, "--ask", "What is")

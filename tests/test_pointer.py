@@ -5,15 +5,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import EXAMPLE, contents, output, refusal, rows_of, smoke
+from conftest import EXAMPLE, cloze_of, contents, optimise, output, refusal, rows_of, smoke
 
 import data
 import evaluate
 import train
-from corpora import load_dataset
-from prompter import Pointer
-from settings import TINY, Recipe
-from tokenizer import Tokenizer
+from icap.corpora import load_dataset
+from icap.extras.citing import citation_of
+from icap.extras.pointer import Pointer, best_span, mention
+from icap.settings import TINY, Recipe
+from icap.tokenizer import Tokenizer
 
 CONTEXT = ("Who is Red Two (Film)?", "Al Bo is director of Red two (film)", "x is y of Cy")
 
@@ -27,20 +28,20 @@ CONTEXT = ("Who is Red Two (Film)?", "Al Bo is director of Red two (film)", "x i
 )
 def test_a_subjects_label_is_its_last_mention_and_decodes_to_it(name, subject, found):
     tokenizer = Tokenizer.from_words(CONTEXT) if name == "words" else Tokenizer.load(name)
-    span, ids = tokenizer.mention(subject, CONTEXT), tokenizer.join(CONTEXT)
+    span, ids = mention(tokenizer, subject, CONTEXT), tokenizer.join(CONTEXT)
     assert tokenizer.decode(ids[span[0] : span[1] + 1]) == found
-    assert tokenizer.best_span(CONTEXT, *torch.eye(len(ids))[list(span)].tolist()) == found
-    assert tokenizer.mention("Nobody", CONTEXT) == (0, 0)
+    assert best_span(tokenizer, CONTEXT, *torch.eye(len(ids))[list(span)].tolist()) == found
+    assert mention(tokenizer, "Nobody", CONTEXT) == (0, 0)
 
 
 def test_the_pointer_learns_without_the_plm_and_shows_it_only_the_cloze(parts, world, monkeypatch):
     method, examples = Pointer(replace(parts, relations=world.relations)), world.splits["train"][:6]
     pairs, seen = data.step_pairs(examples), []
     monkeypatch.setattr(method.plm, "encode", None)
-    train.optimise("pointer", method, Recipe(1e-2, 150, 32), pairs)
+    optimise("pointer", method, Recipe(1e-2, 150, 32), pairs)
     monkeypatch.setattr(method.plm, "generate", lambda ids, *_: seen.extend(ids) or ids)
     said = method.say([pair.context for pair in pairs], 9)
-    assert seen == [parts.tokenizer.join((t.clozes[-1],)) for e in examples for t in e.triples]
+    assert seen == [parts.tokenizer.join((cloze_of(t),)) for e in examples for t in e.triples]
     assert [stop > 0.5 for _, stop in said] == [pair.last for pair in pairs]
 
 
@@ -74,7 +75,7 @@ def test_extra_questions_teach_just_the_pointer_and_the_oracle(tmp_path, finishe
     trained = {name for name in ours if name.endswith(".safetensors")}
     same = {name for name in trained if ours[name] == theirs[name]}
     assert same == {"plm/model.safetensors", "weights/icap.safetensors"} and len(trained) == 5
-    assert "20 extra questions trained pointer, pointer-stopper, oracle" in capsys.readouterr().out
+    assert "had 20 extra questions" in capsys.readouterr().out
     assert {row for row, own in rows_of(tmp_path).items() if "em" in own} == {"pointer", "oracle"}
     assert evaluate.load(tmp_path, "icap").ask("Who").answer is None
     assert "predictions/icap.test.jsonl" in ours and "predictions/icap.train.jsonl" not in ours
@@ -84,7 +85,7 @@ def test_extra_questions_teach_just_the_pointer_and_the_oracle(tmp_path, finishe
 def test_extra_questions_have_the_valid_splits_mix_of_kinds(shared):
     dataset = load_dataset("2wiki", shared / "data", 0, (10, 400, 10), 1000)
     valid, extra = (
-        sum(bool(e.citation) for e in own) / len(own)
+        sum(bool(citation_of(e)) for e in own) / len(own)
         for own in (dataset.splits["valid"], dataset.extra)
     )
     assert extra == pytest.approx(valid, abs=0.01) and extra > 0.3  # training has 0.17
@@ -99,10 +100,10 @@ def test_more_extra_questions_than_there_are_and_an_unknown_row_are_refused(tmp_
 
 def test_the_oracle_reads_the_gold_chains_of_the_extra_questions(parts, monkeypatch):
     dataset, seen = load_dataset("world", sizes=(4, 4, 4), extra=9), []
-    monkeypatch.setattr(train, "optimise", lambda name, _, recipe, pairs, *rest: seen.extend(pairs))
+    monkeypatch.setattr(train, "optimise", lambda training, *_: seen.extend(training.pairs))
     gold = {name: [e.facts for e in split] for name, split in dataset.splits.items()}
     train.train_reader("oracle", replace(parts, settings=TINY), dataset, gold)
-    assert seen[4:] == [((e.question, *e.facts), e.answer, True) for e in dataset.extra]
+    assert seen[4:] == [data.Pair((e.question, *e.facts), e.answer) for e in dataset.extra]
     assert len(seen) == 4 + 9
 
 

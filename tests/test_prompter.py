@@ -5,23 +5,23 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import CPU, NO_SCALER, gradients
+from conftest import CPU, NO_SCALER, gradients, results
 
 import data
-import peers
 import train
 from data import Cloze
-from prompter import METHODS, FineTuning, ICap, PromptTuning, reask, recall, recall_at_once
-from results import results
-from runs import Run
+from icap.rows import KINDS, Scope
+from icap.runs.folder import Run
+from prompter import METHODS, FineTuning, ICap, Method, PromptTuning, recall, recall_at_once
+from scripts import peers
 
 
 def teach(method, pairs, steps, lr):
-    optimizer = torch.optim.AdamW([p for p in method.parameters() if p.requires_grad])
+    optimizer = torch.optim.AdamW([p for p in method.parameters() if p.requires_grad], lr)
     method.train()
     for _ in range(steps):
         train.backward(method, method, pairs, CPU, NO_SCALER)
-        train.update(optimizer, NO_SCALER, lr)
+        train.update(method, optimizer, NO_SCALER)
     return method.eval()
 
 
@@ -128,23 +128,10 @@ def test_a_single_pass_is_split_into_facts():
     assert recall_at_once(method, ["q"], 9)[0].facts == ["a;b", "c"]
 
 
-def test_reasking_masks_the_object_and_keeps_what_is_not_a_triple():
-    plm = Scripted()
-    facts = ["no template", "Garbled is director of Red 2", "x is mayor of y"]
-    assert reask(facts, plm, ["director"], 9) == ["no template", "fact 1", "x is mayor of y"]
-    assert plm.calls == [[(Cloze("", " is director of Red 2"),)]]
-
-
-def test_the_reasked_fact_continues_the_chain():
-    method = Scripted()
-    recall(method, ["q"], 2, 9, revise=lambda facts: [fact.upper() for fact in facts])
-    assert method.calls[-1] == [("q", "FACT 1")]
-
-
 def test_skipping_padding_and_unused_states_changes_no_gradient(parts, world):
     method, pairs = ICap(parts), data.step_pairs(world.examples)[:9]
-    peer = peers.ICapPeer(method)
-    peer(pairs).backward()
+    peer = peers.Peer(method)
+    train.backward(method, peer, pairs, CPU, NO_SCALER)
     train.backward(method, method, pairs, CPU, NO_SCALER)
     torch.testing.assert_close(method.slots.grad, peer.slots.grad, rtol=1e-3, atol=1e-5)
 
@@ -153,3 +140,24 @@ def test_fine_tuning_can_leave_the_embeddings_alone(parts):
     frozen = replace(parts, settings=replace(parts.settings, freeze_embeddings=True))
     names = [key for key, p in FineTuning(frozen).named_parameters() if not p.requires_grad]
     assert names == ["plm.tokens.weight"]
+
+
+def test_reasking_masks_the_object_of_triples_and_goes_on_with_the_new_fact(parts):
+    method, plm, asked = Method(parts), Method(parts), []
+    method.say = lambda contexts, _: [(c[-1].replace("Mended", "Again"), 0.0) for c in contexts]
+    plm.say = lambda contexts, _: asked.extend(contexts) or [("Mended is director of Al", 0.0)]
+    questions = ["no template", "Garbled is director of Red 2", "x is mayor of y"]
+    chains = KINDS["reask"].recall(method, questions, Scope(2, 9, ["director"], lambda: plm))
+    assert [chain.facts[0] for chain in chains] == [
+        questions[0],
+        "Mended is director of Al",
+        questions[2],
+    ]
+    assert asked == [(Cloze("", " is director of Red 2"),), (Cloze("", " is director of Al"),)]
+
+
+def test_a_frozen_encoder_has_no_dropout_beside_a_decoder_that_is_trained(parts):
+    method = FineTuning(parts)
+    method.plm.encoder.requires_grad_(False)
+    assert not any(module.training for module in method.train().plm.encoder.modules())
+    assert all(module.training for module in method.plm.decoder.modules())

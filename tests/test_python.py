@@ -7,21 +7,20 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import EXAMPLE, SMOKE, smoke
+from conftest import EXAMPLE, cloze_of, smoke, text
 
-import attention
 import data
 import evaluate
-import peers
 import train
-from corpora import load_dataset
-from errors import UserError
-from flags import parse_flags
+from icap import attention
+from icap.corpora import load_dataset
+from icap.errors import UserError
+from icap.rows import Scope
+from icap.runs.folder import Run
+from icap.settings import TINY
 from model import Prompts
 from prompter import METHODS, FineTuning, ICap, Method, build_parts, recall, recall_at_once
-from rows import Scope
-from runs import Run
-from settings import TINY
+from scripts import peers
 
 QUICK = replace(TINY, width=16, max_steps=2)
 
@@ -48,7 +47,7 @@ def test_the_parts_of_a_run_survive_torch_save(finished, tmp_path):
         lambda method, scope, e: recall(method, e.question, 1, 9),
         lambda method, scope, e: recall_at_once(method, e.question, 9),
         lambda method, scope, e: method.say([e.question], 9),
-        lambda method, scope, e: method.say([e.triples[0].clozes[0]], 9),
+        lambda method, scope, e: method.say([cloze_of(e.triples[0])], 9),
         lambda method, scope, e: method([data.Pair(e.question, e.answer)]),
         lambda method, scope, e: evaluate.read_answers(method, [e.question], [e.facts[0]], scope),
         lambda method, scope, e: evaluate.read_answers(method, "q", [e.facts], scope),
@@ -75,8 +74,8 @@ def test_a_method_built_by_hand_has_its_recipes_prompts_unless_lengths_are_given
         pass
 
     parts = build_parts(world, QUICK)
-    found = [own(parts).lengths for own in (Mine, METHODS["prefix"], Method, FineTuning)]
-    assert found == [(6, 2), (10, 10), (0, 0), (0, 0)]
+    found = [own(parts).lengths for own in (Mine, METHODS["prefix"], FineTuning)]
+    assert found == [(6, 2), (10, 10), (0, 0)]
     assert [len(ICap(replace(parts, lengths=(n, 0))).slots) for n in (0, 3)] == [0, 3]
 
 
@@ -90,14 +89,6 @@ def test_validation_leaves_a_method_in_the_mode_that_it_was_in(parts, training):
 def test_a_dataset_and_its_folder_may_be_a_string_or_a_path(shared):
     assert load_dataset(EXAMPLE) == load_dataset(str(EXAMPLE))
     assert len(load_dataset(Path("r4c"), str(shared / "data"), sizes=(1, 1, 1)).examples) == 3
-
-
-def test_a_round_without_a_recipe_takes_enhancements_as_in_the_command(world, tmp_path):
-    settings = replace(parse_flags(SMOKE)[0], scatter=True, recipes=TINY.recipes)
-    dataset = load_dataset("world", sizes=settings.sizes)
-    ours = train.enhance_plm(build_parts(dataset, settings), dataset).plm
-    theirs = Run.open(smoke(tmp_path, "--scatter", "--stage", "enhance")).bart()
-    assert torch.equal(ours.tokens.weight, theirs.tokens.weight)
 
 
 def test_looking_inside_gives_the_states_and_attention_that_transformers_reports(parts, world):
@@ -152,17 +143,17 @@ def test_the_plain_calls_of_transformers_say_what_a_runs_plm_says(tmp_path, flag
     run = Run.open(smoke(tmp_path, "--stage", "enhance", "--max-examples", 2, *flags.split()))
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "plm")
     bart = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "plm")
-    ours, triples = run.load("unprompted"), [t for e in run.gold() for t in e.triples]
-    for cloze in triples[0].clozes:
-        text = f"{cloze.before} <mask>{cloze.after}".strip()
-        assert tokenizer(text)["input_ids"] == ours.source((cloze,))
-    clozes = [triple.clozes[-1] for triple in triples]
+    ours, triples = run.load("unprompted"), [t for e in run.gold for t in e.triples]
+    for cloze in (cloze_of(triples[0], name) for name in data.Triple._fields):
+        typed = f"{cloze.before} <mask>{cloze.after}".strip()
+        assert tokenizer(typed)["input_ids"] == ours.source((cloze,))
+    clozes = [cloze_of(triple) for triple in triples]
     inputs = tokenizer(["<mask>" + c.after for c in clozes], padding=True, return_tensors="pt")
     said = tokenizer.batch_decode(bart.generate(**inputs), skip_special_tokens=True)
     assert said == [fact for fact, _ in ours.say([(cloze,) for cloze in clozes], 99)]
-    assert "--plm" in flags or said == [triple.text for triple in triples]
+    assert "--plm" in flags or said == [text(triple) for triple in triples]
 
 
 def test_weights_can_be_read_by_whoever_can_read_the_rest_of_the_run(finished):
-    files = [path for path in finished.rglob("*.*") if path.name != ".lock"]
+    files = [path for path in finished.rglob("*.*") if path.suffix != ".lock"]
     assert len({stat.S_IMODE(path.stat().st_mode) for path in files}) == 1

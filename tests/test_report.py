@@ -3,31 +3,33 @@
 import json
 import re
 import shlex
-from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
 import torch
-from conftest import SMOKE, refusal, smoke
+from conftest import contents, refusal, smoke
 
-import attention
 import evaluate
-import peers
-import report
-from changes import differing
+import train
 from data import Example
-from flags import command_of, parse_flags
+from icap import attention
+from icap.report import markup
+from icap.report import page as report
+from icap.report.command import commands_of
+from icap.runs.folder import Run
 from model import Prompts
 from prompter import ICap, Method
-from runs import Run
+from scripts import peers
 
 
 def test_failures_are_counted_at_their_first_wrong_step():
     chains = [["a", "b", "extra"], ["A", "x"], ["a"], ["x", "x"]]
-    counts = report.first_errors(
-        [Example("q", ("a", "b"), "")] * 4, chains, {"a": True, "b": False}
-    )
-    assert counts == {(2, False): 2, (1, True): 1}
+    assert [report.first_error(Example("q", ("a", "b"), ""), own) for own in chains] == [
+        None,
+        1,
+        1,
+        0,
+    ]
 
 
 def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
@@ -47,7 +49,7 @@ def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
 
 
 def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished):
-    page = report.report(Run.open(finished))
+    page = report.page(evaluate.scored(Run.open(finished)))
     for part in ("<dt>Evi.R*</dt>", "<dt>-reask</dt>", "--width 16", "2 hops", "never taught"):
         assert part in page
     assert re.search("<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune|pointer)", page)
@@ -58,14 +60,43 @@ def test_a_report_is_not_written_over_a_folder(finished):
     assert "Name a file" in refusal(evaluate.main, [str(finished), "--report", "."])
 
 
-def test_the_reports_command_gives_the_runs_settings(tmp_path):
-    flags = (
-        "--method prefix --icap-lr 1 --prefix-epochs 2 --prefix-min-steps 5 --no-filler --seed 2"
+@pytest.mark.parametrize(
+    "first, variant",
+    [
+        ("--seed 2 --train-seed 0", ""),
+        ("--method prefix --prefix-epochs 2 --prefix-min-steps 5 --no-filler --dtype bfloat16", ""),
+        ("--method prefix --single-pass --prefix-lr 0.5 --read-rows oracle", ""),
+        ("--read-rows icap", "--train-seed 1 --max-steps 3 --icap-lr 0.1 --read-rows icap"),
+    ],
+)
+def test_the_reports_commands_reproduce_the_run(tmp_path, monkeypatch, first, variant):
+    run = smoke(tmp_path / "first", *first.split())
+    if variant:
+        run = smoke(tmp_path / "second", "--from", run, *variant.split())
+    monkeypatch.chdir(tmp_path)
+    for command in commands_of(Run.open(run)):
+        train.main([*shlex.split(command)[2:], "--device", "cpu"])
+    again = max(tmp_path.glob("runs/*"))
+    for folder in ("weights", "predictions"):
+        assert contents(again / folder) == contents(run / folder)
+
+
+def test_the_report_introduces_the_method_and_says_nothing_of_failures_if_there_are_none(copied):
+    run = Run.open(copied)
+    run.save_predictions(
+        "icap", "test", [e.question for e in run.gold], [e.facts for e in run.gold]
     )
-    run = Run.open(smoke(tmp_path, *flags.split(), "--stage", "enhance", "prompt"))
-    settings, args = parse_flags(shlex.split(command_of(run))[2:])
-    assert args.method == ["prefix"] and not differing(settings, run.settings)
-    assert differing(replace(settings, seed=0), parse_flags(SMOKE)[0])
+    page = report.page(evaluate.scored(run), "icap")
+    assert page.index("iCAP&#x27;s prompter reads") < page.index("<table")
+    assert "Why chains fail" not in page and "Our additions to the paper: filler, hiding" in page
+
+
+def test_a_loss_axis_is_logarithmic():
+    chart = markup.curves("loss", [("red", [(1, 1.0), (2, 0.1), (3, 0.01)])])
+    top, middle, bottom = (
+        float(y) for y in re.findall(r",([\d.]+)", re.search('points="(.*?)"', chart)[1])
+    )
+    assert middle == pytest.approx((top + bottom) / 2, abs=0.1) and ">0.01<" in chart
 
 
 def test_a_prompt_that_is_a_words_embedding_is_nearest_to_that_word(parts):

@@ -7,15 +7,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import CPU, EXAMPLE, SMOKE, contents, output, refusal, smoke, start
+from conftest import EXAMPLE, SMOKE, contents, output, refusal, smoke, start
+from filelock import FileLock, SoftFileLock
 
 import evaluate
 import train
-from prepare import locked
-from runs import Run
-from settings import TINY
+from icap.checkpoints import read_log
+from icap.runs import changes
+from icap.runs.folder import Run
+from icap.settings import TINY
 
-# Several epochs, dropout and filler: everything that a resumed run has to get right.
+# Several epochs, dropout and noise: everything that a resumed run has to get right.
 LONGER = "--max-steps 14 --icap-batch 4 --dropout 0.1 --scatter --checkpoint-seconds 0".split()
 
 
@@ -45,7 +47,6 @@ def test_a_run_killed_while_saving_ends_byte_for_byte_like_one_that_was_not(
     for name, count in [
         ("run.json", 1),
         ("enhance.pt", 9),
-        ("scatter.pt", 4),
         ("icap.pt", 3),
         ("icap.safetensors", 1),
     ]:
@@ -59,9 +60,9 @@ def test_a_run_killed_while_saving_ends_byte_for_byte_like_one_that_was_not(
 def fail_at_update(monkeypatch, number, fail):
     update, calls = train.update, []
 
-    def failing(optimizer, *args):
+    def failing(method, optimizer, *args):
         calls.append(1)
-        update(optimizer, *args)
+        update(method, optimizer, *args)
         if len(calls) == number:
             fail(optimizer)
 
@@ -69,7 +70,7 @@ def fail_at_update(monkeypatch, number, fail):
     return calls
 
 
-@pytest.mark.parametrize("number, update", [(signal.SIGINT, 6), (signal.SIGTERM, 14 + 14 + 3)])
+@pytest.mark.parametrize("number, update", [(signal.SIGINT, 6), (signal.SIGTERM, 14 + 3)])
 def test_a_signal_saves_at_the_next_step_and_no_step_is_taken_twice(
     tmp_path, monkeypatch, capsys, uninterrupted, number, update
 ):
@@ -79,19 +80,8 @@ def test_a_signal_saves_at_the_next_step_and_no_step_is_taken_twice(
         smoke(tmp_path, *LONGER, "--checkpoint-seconds", 999)
     assert "saved at step" in capsys.readouterr().err and len(calls) == update
     smoke(tmp_path, *LONGER, "--stage", "enhance", "prompt")
-    assert len(calls) == 3 * 14 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert len(calls) == 2 * 14 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert contents(smoke(tmp_path, *LONGER)) == uninterrupted
-
-
-def test_a_run_stopped_in_its_second_round_does_not_repeat_the_first(
-    tmp_path, monkeypatch, uninterrupted
-):
-    calls = fail_at_update(monkeypatch, 14 + 2, lambda _: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(SystemExit):
-        smoke(tmp_path, *LONGER, "--checkpoint-seconds", 999)
-    found = contents(smoke(tmp_path, *LONGER, "--stage", "enhance"))
-    assert len(calls) == 2 * 14
-    assert found["plm/model.safetensors"] == uninterrupted["plm/model.safetensors"]
 
 
 def test_a_second_ctrl_c_stops_at_once_and_says_how_to_go_on(tmp_path, monkeypatch, capsys):
@@ -152,17 +142,6 @@ def test_other_settings_are_refused_by_name(copied):
     assert contents(copied) == before
 
 
-def test_a_run_keeps_a_default_that_has_since_changed_but_never_overrides_a_flag(
-    tmp_path, monkeypatch, capsys
-):
-    smoke(tmp_path, "--icap-batch", 4, "--stage", "enhance", "prompt")
-    monkeypatch.setitem(TINY.recipes, "icap", replace(TINY.recipes["icap"], lr=0.5))
-    smoke(tmp_path, "--icap-batch", 4, "--stage", "prompt")
-    assert "keeps the --icap-lr it began with: 0.0015, not 0.5" in capsys.readouterr().err
-    assert "--icap-lr was 0.0015" in refusal(smoke, tmp_path, "--icap-batch", 4, "--icap-lr", 0.5)
-    assert "--icap-batch was 4 and is now 32" in refusal(smoke, tmp_path)
-
-
 def test_changed_data_is_refused_but_a_resaved_file_is_not(tmp_path):
     folder = shutil.copytree(EXAMPLE, tmp_path / "mine")
     flags = ["--dataset", folder, "--preset", "tiny", "--stage", "enhance"]
@@ -171,11 +150,11 @@ def test_changed_data_is_refused_but_a_resaved_file_is_not(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n\r\n"))
     smoke(tmp_path / "run", *flags)
     path.write_bytes(path.read_bytes().replace(b"?", b"??"))
-    assert "the valid split has changed" in refusal(smoke, tmp_path / "run", *flags)
+    assert "the valid data has changed" in refusal(smoke, tmp_path / "run", *flags)
 
 
 def test_a_second_process_and_a_folder_of_other_files_are_refused(tmp_path):
-    with locked(tmp_path / "busy", CPU):
+    with FileLock(tmp_path / "busy" / ".training.lock"):
         assert "another process" in refusal(smoke, tmp_path / "busy")
     assert "holds other files" in refusal(smoke, tmp_path)
 
@@ -200,7 +179,57 @@ def test_files_that_an_operating_system_leaves_do_no_harm(copied, tmp_path, caps
 
 
 def test_a_damaged_log_line_is_left_out_with_a_warning(copied, capsys):
-    whole, path = Run.open(copied).history(), copied / "log.jsonl"
+    whole, path = read_log(copied), copied / "log.jsonl"
     path.write_bytes(b'{"trai\xff\n[1]\n{"step": 1}\n' + path.read_bytes())
-    assert Run.open(copied).history() == whole
+    assert read_log(copied) == whole
     assert capsys.readouterr().err.count("is damaged") == 3
+
+
+def test_a_finished_run_is_not_held_for_ever_where_flock_is_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr("icap.runs.opening.FileLock", SoftFileLock)
+    (smoke(tmp_path, "--stage", "enhance") / ".lock").touch()  # as the older formats have it
+    assert "icap" in Run.open(smoke(tmp_path)).trained
+
+
+def test_the_recipe_of_a_method_that_has_not_started_and_the_speed_may_change(tmp_path):
+    smoke(tmp_path, "--stage", "enhance", "--icap-lr", 9)
+    smoke(tmp_path, "--stage", "prompt", "--micro-batch", 3, "--checkpoint-seconds", 9)
+    assert Run.open(tmp_path).settings.recipes["icap"] == TINY.recipes["icap"]
+
+
+def test_a_refusal_gives_the_command_that_tries_the_change(copied, tmp_path, monkeypatch):
+    command = refusal(smoke, copied, "--stopper-weight", 0.5).partition("python train.py ")[2]
+    monkeypatch.chdir(tmp_path)
+    train.main([*command.split(), "--stage", "enhance"])
+    assert Run.open("NEW").settings.stopper_weight == 0.5 and "--from" in command
+
+
+def test_after_an_edit_the_default_folder_is_a_new_one(tmp_path, monkeypatch, capsys, trainings):
+    monkeypatch.chdir(tmp_path)
+    for version, folder, trains in [
+        ("a", "world", 1),
+        ("b", "world-2", 1),
+        ("a", "world", 0),
+        ("b", "world-2", 0),
+    ]:
+        monkeypatch.setitem(changes.SOURCE, "model.py", f"model.py {version}")
+        trainings.clear()
+        train.main([*SMOKE, "--stage", "enhance"])
+        said = capsys.readouterr().err
+        assert f"runs/{folder}: 7" in said and len(trainings) == trains
+        assert ("model.py changed since runs/world was" in said) == (version == "b")
+
+
+def test_after_an_edit_a_named_folder_is_refused_unless_edits_are_ignored(
+    copied, monkeypatch, capsys, finished
+):
+    before = contents(copied)
+    monkeypatch.setitem(changes.SOURCE, "icap/settings.py", "icap/settings.py edited")
+    monkeypatch.setitem(TINY.recipes, "icap", replace(TINY.recipes["icap"], lr=0.5))
+    message = refusal(smoke, copied)
+    assert all(part in message for part in ("icap/settings.py", "--from", "--ignore-edits"))
+    assert contents(copied) == before
+    smoke(smoke(copied, "--ignore-edits"))
+    assert "keeps the defaults that it began with: --icap-lr 0.0015" in capsys.readouterr().err
+    assert "--icap-lr was 0.0015" in refusal(smoke, copied, "--icap-lr", 0.5)
+    assert "icap was trained before the edit" in output(capsys, finished, copied, "--compare")

@@ -10,8 +10,12 @@ from conftest import (
     EXAMPLE,
     NO_SCALER,
     gradients,
+    optimise,
+    output,
+    parse_flags,
     ragged,
     refusal,
+    results,
     rows_of,
     smoke,
 )
@@ -19,14 +23,13 @@ from conftest import (
 import data
 import evaluate
 import train
-from flags import parse_flags
+from icap.configs import save_bart
+from icap.parts import describe
+from icap.runs.folder import Run
+from icap.settings import Recipe, Settings
+from icap.tokenizer import SPECIALS
 from model import Bart
-from prompter import METHODS, FineTuning, ICap, Method, blueprint
-from results import results
-from runs import Run
-from settings import Recipe, Settings
-from tokenizer import SPECIALS
-from weights import save_bart
+from prompter import METHODS, FineTuning, ICap, Method
 
 ROWS = {"unprompted", "icap", "icap-stopper", "qa", "oracle"} | {
     name + form for name in ("prompt", "prefix", "finetune") for form in ("", "-single")
@@ -51,16 +54,15 @@ def test_the_learning_rate_rises_for_six_percent_and_then_falls():
     assert train.schedule(1, 1) == 1
 
 
-def test_training_ends_with_the_best_epochs_weights(tmp_path, parts, world, monkeypatch):
+def test_training_ends_with_the_best_epochs_weights(parts, world, monkeypatch):
     method, seen, scores = METHODS["prompt"](parts), [], iter([(0.1, 1), (0.5, 2), (0.5, 3)])
 
     def validate(*_):
         seen.append(method.vectors.clone())
         return next(scores)
 
-    monkeypatch.setattr(train, "validate", validate)
-    run = Run(tmp_path, CPU, parts.settings, {}, [], 3, 9)
-    train.fit(run, "prompt", method, Recipe(0.1, 3, 8), ragged(world), ragged(world))
+    monkeypatch.setattr(evaluate, "validate", validate)
+    optimise("prompt", method, Recipe(0.1, 3, 8), ragged(world), ragged(world))
     assert torch.equal(method.vectors, seen[1]) and not torch.equal(seen[1], seen[2])
 
 
@@ -82,7 +84,7 @@ def test_every_method_runs_on_each_of_the_papers_datasets(shared, tmp_path, name
     flags = ["--dataset", name, "--data-dir", shared / "data", "--preset", "tiny", "--scatter"]
     rows = rows_of(smoke(tmp_path / "run", *flags, "--method", "all", "--max-examples", 3))
     assert set(rows) == ROWS | (ON_TRIPLES if name == "2wiki" else set())
-    assert set(rows["icap"]) == {"n", *metrics.split()}
+    assert set(rows["icap"]) == {"n", "exact", *metrics.split()}
     if name != "2wiki":
         assert "not triples" in refusal(smoke, tmp_path / "other", *flags, "--reask")
 
@@ -125,8 +127,9 @@ def test_another_runs_plm_can_be_used_unchanged_with_a_frozen_prompter(tmp_path,
 
 
 def test_a_plm_without_a_mask_row_cannot_be_enhanced(tmp_path, parts):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     save_bart(Bart(replace(parts.plm.config, vocabulary=4)), tmp_path / "plm")
-    parts.tokenizer.save(tmp_path / "plm")
+    (tmp_path / "plm" / "vocab.txt").write_text("\n".join(words))
     assert "no embedding for <mask>" in refusal(smoke, tmp_path / "run", "--plm", tmp_path / "plm")
 
 
@@ -160,7 +163,7 @@ def test_a_pretrained_plm_writes_each_fact_as_the_dataset_does(tmp_path, parts, 
         save_bart(Bart(replace(parts.plm.config, vocabulary=len(tokens))), tmp_path)
         (tmp_path / "vocab.json").write_text(json.dumps({t: i for i, t in enumerate(tokens)}))
         (tmp_path / "merges.txt").write_text("#version: 0.2\n")
-    _, tokenizer = blueprint("plm", world, Settings(plm=name))
+    _, tokenizer = describe("plm", world.texts, Settings(plm=name), world.names)
     facts = list(world.clozes)
     assert [tokenizer.decode(tokenizer.encode(fact)) for fact in facts] == facts
 
@@ -184,7 +187,7 @@ def test_the_loop_clips_follows_the_schedule_and_shuffles_each_epoch(parts, worl
 
     monkeypatch.setattr(torch.optim.AdamW, "step", step)
     monkeypatch.setattr(train, "backward", lambda *a: batches.append(a[2]) or backward(*a))
-    train.optimise("any", method, Recipe(0.6, 3, 99), data.step_pairs(world.splits["train"]))
+    optimise("any", method, Recipe(0.6, 3, 99), data.step_pairs(world.splits["train"]))
     assert steps == [pytest.approx((lr, 1), rel=1e-3) for lr in (0.6, 0.4, 0.2)]
     assert batches[0] != batches[1] and set(batches[0]) == set(batches[1])
 
@@ -193,3 +196,52 @@ def test_a_valid_target_is_exact_only_if_every_token_is(parts):
     method, word = Method(parts), parts.tokenizer.encode("father")[0]
     parts.plm.logit_bias[0, word] = 100  # right but for the end
     assert evaluate.validate(method, [data.Pair(("Who",), "father")], CPU)[0] == 0
+
+
+def test_a_group_of_parameters_keeps_its_own_rate_and_is_clipped_with_the_rest(
+    parts, world, monkeypatch
+):
+    method, seen = ICap(parts), []
+    others = [p for p in method.parameters() if p.requires_grad and p is not method.slots]
+    groups = [{"params": others}, {"params": [method.slots], "lr": 6.0}]
+    monkeypatch.setattr(train, "build_optimizer", lambda _, lr: torch.optim.AdamW(groups, lr))
+
+    def step(optimizer):
+        norm = torch.nn.utils.get_total_norm([p.grad for p in (*others, method.slots)])
+        seen.append((*(group["lr"] for group in optimizer.param_groups), norm.item()))
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", step)
+    optimise("any", method, Recipe(0.6, 3, 99), data.step_pairs(world.splits["train"]))
+    assert seen == [pytest.approx((lr, 10 * lr, 1), rel=1e-3) for lr in (0.6, 0.4, 0.2)]
+
+
+def test_the_output_names_the_additions_that_were_on(finished, tmp_path, capsys):
+    line = "Our additions to the paper: filler, hiding the context, the pointer, re-asking."
+    assert line in output(capsys, finished)
+    smoke(tmp_path, "--no-filler", "--no-hide-context", "--read-rows", "oracle")
+    assert "Our additions to the paper: none." in capsys.readouterr().out
+
+
+def test_every_part_follows_the_template_and_two_wordings_can_be_compared(
+    finished, tmp_path, capsys, monkeypatch
+):
+    asked, say = [], Method.say
+
+    def saying(method, contexts, limit):
+        asked.extend(context[0] for context in contexts if isinstance(context[0], data.Cloze))
+        return [("Al: father = Bo", stop) for _, stop in say(method, contexts, limit)]
+
+    monkeypatch.setattr(Method, "say", saying)
+    flags = [
+        "--template",
+        "{subject}: {relation} = {object}",
+        "--method",
+        "icap",
+        "pointer",
+        "--reask",
+    ]
+    run = Run.open(smoke(tmp_path, *flags, "--scatter", "--swap-names", "--read-rows", "oracle"))
+    assert all(" = " in fact for fact in [*run.known(), *run.gold[0].facts])
+    assert ("Al: father =", "") in asked and all(own.before.endswith(" =") for own in asked)
+    (other,) = json.loads(output(capsys, finished, tmp_path, "--compare", "--json"))["others"]
+    assert other["changed"]["--template"][1] == flags[1] and "exact" in other["rows"]["icap"]

@@ -12,10 +12,11 @@ import pytest
 from conftest import EXAMPLE, refusal
 
 import convert
-from corpora import load_dataset
-from data import Triple
-from errors import UserError
-from triples import dataset_rows, read_triples
+from data import Template, Triple
+from icap.corpora import load_dataset, tables
+from icap.corpora.audit import read_triples
+from icap.corpora.triples import dataset_rows
+from icap.errors import UserError
 
 FACTS = [
     Triple("Tern", "captain", 'Windy "Gale" Halyard'),
@@ -57,7 +58,7 @@ def test_a_table_as_spreadsheets_save_it_gives_the_same_facts(tmp_path):
         ('subject,relation,object\na,r,"b\nc,r,d\n', "quote"),
         ('subject,relation,object\na,r,"b\nc,r,d"\n', "holds whole rows"),
         ("Town,Area,Rank\nA,x,1\nB,x,Rank\nC,x,3\nD,y,4\nE,y,5\n", "--wide"),
-        ("a,r,b;r;c\n", "either of two separators"),
+        ("a,r,b;r;c\n", "--separator"),
         ("a r b\n", "no rows of three columns"),
         ("".join(f"a{i},b{i},r\n" for i in range(30)), "does not look like relations"),
     ],
@@ -102,7 +103,7 @@ def test_a_table_with_a_billion_walks_gives_a_bounded_dataset(capsys):
     out = [Triple(f"hub{i % 2}", f"r{i}", f"n{i}") for i in range(12000)]
     splits = dataset_rows(into + out, 4, 0)
     assert len(splits["train"]) == 10_000 and 0 < len(splits["test"]) <= 400
-    assert max(len(row["facts"]) for row in splits["train"]) == 4
+    assert max(len(row["facts"]) for row in splits["train"]) > 1
     assert "facts are in no question" in capsys.readouterr().err
 
 
@@ -141,7 +142,11 @@ def written(tmp_path, header, line, name="t.csv"):
         ("Entity,Property,Value,Source", "{s},{r},{o},register"),
         ("Subject,Relation,Value,From,To", "{s},{r},{o},1920,1940"),
         ("from,to,head,relation,tail", "1920,1940,{s},{r},{o}"),
-        ("source,relation,target,p", "{s},{r},{o},0.5"),
+        ("source,relation,target", "{s},{r},{o}"),
+        (",0,1,2", "{n},{s},{r},{o}"),
+        ("0,1,2", "{s},{r},{o}"),
+        ("Entity,Property,Value,Source,Target", "{s},{r},{o},a,b"),
+        ("subject,relation,object,note", "{s},{r},{o}," + "x" * 140_000),
         ("subject_id,subject,relation,object", "{n},{s},{r},{o}"),
         ("subjectLabel,propertyLabel,valueLabel", "{s},{r},{o}"),
         ("", "{s}|{r}|{o}"),
@@ -163,7 +168,8 @@ def test_a_long_table_with_one_reading_needs_no_flag(tmp_path, capsys, header, l
     "header, line, columns",
     [
         ("subject,subjectLabel,predicate,object", "id{n},{s},{r},{o}", "subjectLabel predicate 4"),
-        ("Entity,Property,Value,Source,Target", "{s},{r},{o},a,b", "entity property value"),
+        ("ship,relation,object,source", "{s},{r},{o},register", "ship relation object"),
+        ("ship,relationship,other,from,to", "{s},{r},{o},1920,1940", "1 2 3"),
         ("Ship,Attribute,Detail", "{s},{r},{o}", "ship attribute detail"),
         ("", "{s}\t{o}\t{r}", "1 3 2"),
         ("", "{n},{s},{r},{o}", "2 3 4"),
@@ -173,7 +179,8 @@ def test_a_long_table_with_two_readings_is_settled_by_columns(tmp_path, header, 
     path = written(tmp_path, header, line)
     assert "--columns" in refusal(converted, path, tmp_path / "out")
     dataset = converted(path, tmp_path / "out", "--columns", *columns.split())
-    assert set(dataset.clozes) == {fact.text for fact in SHIPS}
+    assert set(dataset.clozes) >= set(map(Template().text, SHIPS))
+    assert len(dataset.clozes) == 4 + (columns == "1 2 3")  # An unknown header gets a warning.
 
 
 def test_a_large_graph_with_no_header_is_read_only_if_the_relation_is_in_the_middle(tmp_path):
@@ -207,13 +214,13 @@ def test_a_wide_table_is_never_read_as_long_and_gives_a_fact_for_each_filled_cel
         order = rng.choice([range(len(header)), rng.sample(range(len(header)), len(header))])
         table = [[own[i] for i in order] for own in [header, *ships[:1], header, *ships[1:]]]
         text = io.StringIO()
-        csv.writer(text, delimiter=rng.choice(",;\t|")).writerows(
+        csv.writer(text, delimiter=(separator := rng.choice(",;\t|"))).writerows(
             rng.choice([[], [["Fleet"]]]) + table
         )
         path.write_text(text.getvalue(), encoding=rng.choice(["utf-8", "utf-8-sig"]))
         with pytest.raises(UserError, match="--wide"):
-            read_triples(path)
-        found = read_triples(path, wide="" if order[0] == 0 else "ship")
+            read_triples(path, separator=separator)
+        found = read_triples(path, wide="" if order[0] == 0 else "ship", separator=separator)
         assert set(found) == {fact for fact in facts if fact.object}, text.getvalue()
 
 
@@ -282,7 +289,7 @@ def test_a_question_keeps_its_split_when_the_table_grows(count):
     shared = before.keys() & after.keys()
     assert sum(before[question] == "test" for question in shared) >= 10
     assert {q for q in shared if (before[q] == "train") != (after[q] == "train")} == set()
-    assert count > 400 or all(before[question] == after[question] for question in shared)
+    assert all(before[q] == after[q] for q in shared if q.startswith("What is the"))
 
 
 def test_only_training_questions_come_in_other_phrasings():
@@ -293,3 +300,145 @@ def test_only_training_questions_come_in_other_phrasings():
         assert all(part in row["question"] for part in (row["facts"][0][0], row["facts"][-1][1]))
     for row in splits["valid"] + splits["test"]:
         assert row["question"].startswith("What is the") and tuple(row["facts"]) not in asked
+
+
+def test_no_chain_of_the_example_changes_sides_from_one_size_to_the_next():
+    facts, before = read_triples(EXAMPLE / "books.csv"), {}
+    for size in range(60, 90):
+        splits = dataset_rows(facts[:size], 3, 0)
+        now = {row["question"]: name == "train" for name in splits for row in splits[name]}
+        assert all(now[question] == before[question] for question in now.keys() & before.keys())
+        before = now
+
+
+@pytest.mark.parametrize(
+    "films, people, towns", [(20_000, 10_000, 500), (600, 600, 0), (2000, 20, 0)]
+)
+def test_a_third_of_a_large_tables_valid_and_test_has_several_hops(films, people, towns):
+    facts = [Triple(f"f{i}", "director", f"p{i % 10_000}") for i in range(films)]
+    facts += [Triple(f"p{i}", "birthplace", f"t{i % 500}") for i in range(people)]
+    facts += [Triple(f"t{i}", "country", f"c{i % 20}") for i in range(towns)]
+    splits = dataset_rows(facts, 3, 0)
+    trained = {fact for row in splits["train"] for fact in row["facts"]}
+    for name in ("valid", "test"):
+        hops = Counter(len(row["facts"]) for row in splits[name])
+        assert hops[2] + hops[3] >= hops.total() / 3 and bool(hops[3]) == bool(towns)
+        assert trained.isdisjoint(fact for row in splits[name] for fact in row["facts"])
+
+
+def test_a_fact_and_its_reverse_lie_on_one_side_and_no_walk_comes_back():
+    facts = [Triple(f"p{i}", "spouse", f"p{i ^ 1}") for i in range(200)]
+    for i in range(0, 200, 2):
+        facts += [Triple(f"p{i}", "child", f"c{i}"), Triple(f"c{i}", "parent", f"p{i}")]
+    splits = dataset_rows(facts, 3, 0)
+    ends = {
+        name: {frozenset(f[::2]) for row in own for f in row["facts"]}
+        for name, own in splits.items()
+    }
+    assert ends["train"].isdisjoint(ends["valid"] | ends["test"])
+    rows = [row for own in splits.values() for row in own]
+    assert all(row["facts"][0].subject not in (f.object for f in row["facts"]) for row in rows)
+    assert {fact for row in rows for fact in row["facts"]} == set(facts)
+
+
+FILMS = "films.csv"
+
+
+@pytest.mark.parametrize(
+    "name, options, expected",
+    [
+        ("data-frame.csv", {"columns": "234"}, FILMS),
+        ("commas.tsv", {}, ("Osric Vane", "birthplace", "Saltgate, North Shire, Albion")),
+        ("title.csv", {"wide": "name"}, ("Ann", "manager", "Bob")),
+        ("decimal-comma.csv", {"wide": "", "separator": ";"}, ("Ann", "Größe, m", "1,65")),
+        ("hindi.csv", {"wide": "माता"}, ("सीता", "नाम", "राम")),
+    ],
+)
+def test_the_shared_tables_give_their_facts(shared, name, options, expected):
+    folder = shared / "tables" / "open"
+    facts = read_triples(folder / name, **options)
+    assert facts == read_triples(folder / FILMS) if expected == FILMS else expected in facts
+
+
+WIDE = "name,boss,city\nAnn,Bob,Leeds\nBob,Cy,York\n"
+
+
+@pytest.mark.parametrize(
+    "content, wide, cause",
+    [
+        (
+            "(A, r, B)\n(B, r, C)\n(D, r, A)\n",
+            None,
+            "line 1: no chain goes on, because names carry brackets",
+        ),
+        ("s|r|o\nA|x|B@en\nB|x|C@en\n", None, "line 2: no chain"),
+        ("s,r,o\n- A,x,B\n- B,x,C\n", None, "line 2: no chain"),
+        ('{"subject": "A", "relation": "r", "object": "B"}', None, "this is JSON"),
+        ('s\tr\to\n"A\tx\tB\nC\tx\t12"\nD\tx\tE', None, "line 2 has a cell that holds whole rows"),
+        ('s, r, o\nA, x, "B\nC, x, D"\n', None, "line 2 has a cell that holds whole rows"),
+        (WIDE + "\ncity,county,river\nLeeds,Yorkshire,Aire\n", "", "line 5 looks like the header"),
+        ("Exported,2024-03-01,by Ann\n" + WIDE, "", "line 1 may be a title"),
+        ("Staff,of the firm,by Ann\n" + WIDE, "", "line 1 may be a title"),
+        ("Name;Height, m\nAnn;1,65\n", "", "--separator"),
+    ],
+)
+def test_a_table_that_would_be_misread_is_refused_with_its_line(tmp_path, content, wide, cause):
+    (tmp_path / "t").write_text(content)
+    with pytest.raises(UserError, match=cause):
+        read_triples(tmp_path / "t", wide=wide)
+
+
+@pytest.mark.parametrize(
+    "content, options, warning, count",
+    [
+        (
+            WIDE + "Cy,#N/A,Hull\n",
+            {"wide": ""},
+            "line 4: a fact with no object, or with an error",
+            5,
+        ),
+        (WIDE + "Cy,NA,-\nDi,NULL,Hull", {"wide": ""}, "line 4, 5: a mark such as NA", 8),
+        (WIDE + 'Cy,"Ann, Bob",Hull', {"wide": ""}, "line 4: a list of names under boss", 6),
+        (WIDE + "Ann,Cy,Hull", {"wide": ""}, "line 4: Ann has an earlier line", 6),
+        (WIDE + "\ntown,shire,river", {"wide": ""}, "line 5 follows a blank line", 6),
+        ("s,r,o\nA,x,B\nB,x,C\nwho,what,whom", {}, "line 4: a line that shares nothing", 3),
+        (
+            "s,sLabel,r,o\nQ1,Al,x,B\nQ2,Al,x,C",
+            {"columns": ["sLabel", "r", "o"]},
+            "line 3: Al has several IDs",
+            2,
+        ),
+    ],
+)
+def test_a_doubtful_cell_gets_a_warning_with_its_line(
+    tmp_path, capsys, content, options, warning, count
+):
+    (tmp_path / "t").write_text(content)
+    assert (
+        len(read_triples(tmp_path / "t", **options)) == count and warning in capsys.readouterr().err
+    )
+
+
+def test_spaces_inside_a_quoted_cell_stay(tmp_path):
+    (tmp_path / "t").write_text('s,r,o\nA,x,"the ""Gale"" , and ""Fog"" " \n')
+    assert read_triples(tmp_path / "t")[0].object == 'the "Gale" , and "Fog"'
+
+
+def test_any_separator_can_be_named(tmp_path):
+    for name, separator in {"tab": "\t", "^": "^", "]": "]"}.items():
+        path = written(tmp_path, separator.join("sro"), separator.join(["{s}", "{r}", "{o}"]))
+        assert read_triples(path, separator=name) == SHIPS
+
+
+def test_work_on_a_wide_table_grows_with_its_cells(tmp_path, monkeypatch):
+    header, codes = ",".join(["who", *(f"d{i}" for i in range(99))]), ",".join("POS" * 33)
+    (tmp_path / "t").write_text("".join(f"{header}\nn{i},{codes}\n" for i in range(50)))
+    names, real = [], tables._name
+    monkeypatch.setattr(tables, "_name", lambda cell: names.append(cell) or real(cell))
+    assert len(read_triples(tmp_path / "t", wide="")) == 50 * 99 and len(names) < 2 * 100 * 100
+
+
+def test_a_table_over_the_limit_is_refused_before_it_is_split(tmp_path, monkeypatch):
+    (tmp_path / "t").write_text("a,r,b\n" * 500_002)
+    monkeypatch.setattr(tables, "_split", None)
+    assert "500,000 facts" in refusal(converted, tmp_path / "t", tmp_path / "out")

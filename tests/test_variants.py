@@ -6,10 +6,11 @@ import shutil
 import pytest
 from conftest import EXAMPLE, contents, output, refusal, smoke
 
-import changes
-import corpora
 import evaluate
 import train
+from icap import corpora
+from icap.runs import changes
+from icap.runs.folder import Run
 
 
 def variant(base, out, *flags):
@@ -20,12 +21,12 @@ def variant(base, out, *flags):
 ICAP = ["icap", "reader-icap", "reader-icap-stopper"]
 
 
-def test_a_variant_trains_only_what_changes_and_ends_like_a_run_of_its_own(
+def test_a_variant_copies_the_plm_and_the_oracle_and_ends_like_a_run_of_its_own(
     finished, tmp_path, trainings
 ):
-    flags = ["--icap-lengths", 2, 1, "--method", "icap", "prefix", "--reask"]
+    flags = ["--icap-lengths", 2, 1, "--method", "icap"]
     ours = contents(variant(finished, tmp_path / "variant", *flags))
-    assert trainings == [*ICAP, "reader-icap-reask"]
+    assert trainings == [*ICAP, "reader-unprompted"]
     theirs = contents(smoke(tmp_path / "whole", *flags))
     assert ours.keys() == theirs.keys()
     assert {name for name in ours if ours[name] != theirs[name]} == {"run.json", "log.jsonl"}
@@ -59,42 +60,43 @@ def test_another_training_seed_keeps_the_data_the_plm_and_the_oracle(finished, t
     assert ours["weights/icap.safetensors"] != theirs["weights/icap.safetensors"]
 
 
-def test_an_edit_is_named_by_training_scoring_and_asking_and_a_variant_takes_it_up(
+def test_an_edit_is_named_by_scoring_and_asking_and_a_comparison_says_what_came_before_it(
     finished, tmp_path, monkeypatch, capsys, trainings
 ):
-    base = shutil.copytree(finished, tmp_path / "base")
-    monkeypatch.setitem(changes.SOURCE, "prompter.py", "edited")
-    for command in (
-        lambda: smoke(base),
-        lambda: evaluate.main([str(base)]),
-        lambda: evaluate.main([str(base), "--ask", "Who"]),
-        lambda: evaluate.load(base),
-    ):
+    monkeypatch.setitem(changes.SOURCE, "prompter.py", "prompter.py edited")
+    for command in (lambda: evaluate.main([str(finished)]), lambda: evaluate.load(finished)):
         command()
-        said = capsys.readouterr().err
-        assert "prompter.py changed since" in said and f"--from {base}" in said
-    edited = variant(base, tmp_path / "edited", "--method", "icap")
+        assert "prompter.py changed since" in capsys.readouterr().err
+    edited = variant(finished, tmp_path, "--method", "icap")
     assert trainings == [*ICAP, "reader-unprompted"]
-    (other,) = json.loads(output(capsys, base, edited, "--compare", "--json"))["others"]
+    (other,) = json.loads(output(capsys, finished, edited, "--compare", "--json"))["others"]
     assert (other["changed"], other["code_changed"]) == ({}, ["prompter.py"])
+    said = output(capsys, finished, edited, "--compare")
+    assert "enhance was copied from before the edit to prompter.py" in said
     evaluate.main([str(edited)])
     assert "changed since" not in capsys.readouterr().err
 
 
+def test_a_plm_from_before_an_edit_to_enhancement_is_not_borrowed(finished, tmp_path, monkeypatch):
+    assert changes.ENHANCING in changes.SOURCE
+    monkeypatch.setitem(changes.SOURCE, changes.ENHANCING, f"{changes.ENHANCING} edited")
+    assert "before the edit to icap/extras/enhancing.py" in refusal(
+        variant, finished, tmp_path / "run"
+    )
+    assert not (tmp_path / "run").exists()
+
+
+def test_without_the_prompt_stage_a_variant_copies_the_methods_too(finished, tmp_path, trainings):
+    flags = ["--method", "icap", "--stage", "recall", "read", "--steps", 1]
+    assert "--icap-lr was" in refusal(variant, finished, tmp_path, *flags, "--icap-lr", 1)
+    run = Run.open(variant(finished, tmp_path, *flags, "--max-steps", 1))
+    assert trainings == [*ICAP[1:], "reader-unprompted"] and "icap" in run.borrowed
+    assert {len(chain) for chain in run.chains("icap", "test", run.gold)} == {1}
+
+
 def test_a_variant_that_cites_does_not_borrow_readers_that_do_not(finished, tmp_path, trainings):
     variant(finished, tmp_path, "--cite", "--method", "icap")
-    assert trainings == ["oracle", *ICAP[1:], "reader-unprompted"]
-
-
-def test_a_variant_in_another_dtype_trains_again_all_but_the_plm_and_the_oracle(
-    finished, tmp_path, trainings, capsys
-):
-    variant(finished, tmp_path, "--dtype", "bfloat16", "--method", "icap")
-    assert trainings == [*ICAP, "reader-unprompted"]
-    variant(finished, tmp_path, "--method", "icap")
-    assert "was trained in" not in capsys.readouterr().err
-    variant(finished, tmp_path, "--dtype", "float16", "--method", "icap")
-    assert "only its unfinished work gets float16" in capsys.readouterr().err
+    assert trainings == ["icap", "oracle", *ICAP[1:], "reader-unprompted"]
 
 
 def test_changed_extra_questions_are_refused_on_resuming_and_not_borrowed(
@@ -103,7 +105,7 @@ def test_changed_extra_questions_are_refused_on_resuming_and_not_borrowed(
     flags = ["--extra-questions", 3, "--method", "icap", "pointer", "--read-rows", "oracle"]
     base, drawn = smoke(tmp_path / "base", *flags), corpora._extra_questions
     monkeypatch.setattr(corpora, "_extra_questions", lambda *args: drawn(*args)[1:])
-    assert "the extra split has changed" in refusal(smoke, base, *flags)
+    assert "the extra data has changed" in refusal(smoke, base, *flags)
     trainings.clear()
     variant(base, tmp_path / "other", *flags)
-    assert trainings == ["pointer", "oracle"]
+    assert trainings == ["icap", "pointer", "oracle"]

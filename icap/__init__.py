@@ -1,0 +1,24 @@
+"""All that is not the paper: the footing, our additions, datasets, run folders and reports.
+
+The paper is in the root's five files. A wheel has those files in this package too.
+"""
+
+import os
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+ROOT_MODULES = ("data", "model", "prompter", "evaluate", "train", "convert")
+
+# By default torch's threads spin while they wait for one another, which is slow beside other
+# programs. Here they sleep. torch reads this when it is imported, so icap is imported first.
+if not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"}:
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Make `from icap import prompter` work in a checkout, where that module is in the root."""
+    if name not in ROOT_MODULES:
+        raise AttributeError(f"module 'icap' has no attribute {name!r}")
+    installed = Path(__file__).with_name("train.py").exists()
+    return import_module(f"icap.{name}" if installed else name)

@@ -1,0 +1,197 @@
+"""Following a training: its log of losses, its checkpoints, and going on after an interruption."""
+
+import json
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from data import Pair
+from icap.devices import Machine
+from icap.errors import UserError, tell, warn
+from icap.files import atomic, write_records
+from icap.settings import Recipe
+from icap.tensors import read_tensors
+from prompter import Method
+
+LOG_EVERY = 10  # Reading the loss makes the CPU wait for the GPU, so we do it every ten steps.
+Entry = dict[str, Any]  # docs/formats.md lists the keys of log.jsonl.
+
+
+@dataclass(frozen=True)
+class Training:
+    """What one call of the training loop fits, and to what."""
+
+    name: str
+    method: Method
+    recipe: Recipe
+    pairs: list[Pair]
+    valid: Sequence[Pair] = ()
+    noise: Callable[[list[Pair]], list[Pair]] = list  # It may change each batch before its step.
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return {key: p for key, p in self.method.named_parameters() if p.requires_grad}
+
+    @property
+    def steps(self) -> int:
+        return self.recipe.steps(len(self.pairs), self.method.settings.max_steps)
+
+
+@dataclass
+class Progress:
+    """How far a training has come. With the optimiser and the scaler, this is a checkpoint."""
+
+    weights: dict[str, Tensor]  # the parameters that are being trained
+    step: int = 0
+    best_score: tuple[float, float] = (-1.0, 0.0)
+    best: dict[str, Tensor] = field(default_factory=dict)  # the weights of the best epoch so far
+    unlogged: list[Any] = field(default_factory=list)  # the losses since the last entry of the log
+
+
+class Journal:
+    """Collects the losses. Given a run's folder, it also writes the log and checkpoints there."""
+
+    def __init__(self, folder: Path | None = None, checkpoint_seconds: float | None = None) -> None:
+        self.folder, self.checkpoint_seconds = folder, checkpoint_seconds
+        self.entries: list[Entry] = []
+        self._signal = 0  # the number of a signal that waits for the end of the step
+
+    def losses(self, name: str) -> dict[int, float]:
+        """Return one training's losses by step. Each is the mean since the previous entry."""
+        return {e["step"]: e["loss"] for e in self.entries if e["training"] == name}
+
+    @contextmanager
+    def follow(
+        self, training: Training, optimizer: Optimizer, scaler: torch.GradScaler, machine: Machine
+    ) -> Iterator[Progress]:
+        """Go back to the training's checkpoint, if it has one, and yield its progress."""
+        name, began = training.name, time.monotonic()
+        self._name, self._machine, self._progress = name, machine, Progress(training.weights)
+        self._optimizer, self._scaler, self._steps = optimizer, scaler, training.steps
+        self._path = self.folder and self.folder / "checkpoints" / f"{name}.pt"
+        if self._path and self._path.exists():
+            self._restore(read_tensors(self._path))
+        progress = self._progress
+        if folder := self.folder:  # The steps after the checkpoint are about to be taken again.
+            log, done = read_log(folder), progress.step
+            kept = [entry for entry in log if entry["training"] != name or entry["step"] <= done]
+            machine.write(lambda: write_records(folder / "log.jsonl", kept))
+        self._plan_save(0)
+        with machine.progress(name, self._steps, progress.step) as self._bar, self._signals():
+            yield progress
+        best = f", {100 * progress.best_score[0]:.1f}% of valid targets exact" * bool(progress.best)
+        tell(f"{name}: {self._steps} steps in {time.monotonic() - began:.0f} s{best}")
+        del self._progress, self._optimizer  # This frees the optimiser's state.
+
+    def record(self, step: int, loss: Tensor, ends_epoch: bool, valid: Sequence[float]) -> None:
+        """Note one step. `valid` is empty, or holds the two scores of `evaluate.validate`."""
+        progress, machine = self._progress, self._machine
+        progress.step = step
+        progress.unlogged.append(loss)
+        self._bar.update()
+        if step % LOG_EVERY == 0 or ends_epoch:
+            self._log(machine.mean(torch.stack(progress.unlogged).mean()), valid)
+            if self._path and machine.greatest(int(time.monotonic() >= self._next_save)):
+                self._save(self._path)
+        if self._path and (number := machine.greatest(self._signal)):
+            self._save(self._path)
+            tell(f"\n{self._name}: saved at step {step}, from where the command will go on")
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    def _log(self, loss: float, valid: Sequence[float]) -> None:
+        step = self._progress.step
+        self._progress.unlogged.clear()
+        self._require_finite(loss, weights_too=step == self._steps)
+        entry = {"training": self._name, "step": step, "loss": loss}
+        entry |= {"valid_exact": 100 * valid[0], "valid_loss": valid[1]} if valid else {}
+        self.entries.append(entry)
+        if self.folder and self._machine.rank == 0:
+            with (self.folder / "log.jsonl").open("a", encoding="utf-8") as file:
+                file.write(json.dumps(entry) + "\n")
+        self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+        self._machine.forget_shapes()
+
+    def _require_finite(self, loss: float, weights_too: bool) -> None:
+        weights = self._progress.weights.values() if weights_too else ()
+        if not (math.isfinite(loss) and all(weight.isfinite().all() for weight in weights)):
+            raise UserError(
+                f"{self._name} had a non-finite loss or weight by step {self._progress.step}. Use "
+                "float32, or delete its checkpoint, if it has one, and lower the learning rate."
+            )
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        progress, optimizer = self._progress, self._optimizer
+        for key in saved.keys() & {"step", "best_score", "best"}:
+            setattr(progress, key, saved[key])
+        losses = torch.tensor(saved.get("unlogged", []), device=self._machine.device)
+        progress.unlogged = list(losses)
+        for key in progress.weights.keys() & saved["weights"].keys():
+            progress.weights[key].detach().copy_(saved["weights"][key])
+        if progress.step:  # The groups and their rates stay as `build_optimizer` made them.
+            moments = {"state": saved["optimizer"]["state"]}
+            optimizer.load_state_dict(optimizer.state_dict() | moments)
+            self._scaler.load_state_dict(saved["scaler"] or self._scaler.state_dict())
+
+    def _save(self, path: Path) -> None:
+        began = time.monotonic()
+        self._require_finite(0.0, weights_too=True)
+        unlogged = [self._machine.mean(loss) for loss in self._progress.unlogged]
+        state = vars(self._progress) | {"unlogged": unlogged, "scaler": self._scaler.state_dict()}
+        state["optimizer"] = self._optimizer.state_dict()
+        self._machine.write(lambda: save_checkpoint(path, state))
+        self._plan_save(time.monotonic() - began)
+
+    def _plan_save(self, last_took: float) -> None:
+        """By default, save every three minutes, or less often if that took over 5% of the time."""
+        pause = self.checkpoint_seconds
+        self._next_save = time.monotonic() + (max(180, 19 * last_took) if pause is None else pause)
+
+    @contextmanager
+    def _signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM wait for the end of the step. A second Ctrl-C does not."""
+
+        def defer(number: int, _: object) -> None:
+            if self._signal == number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._signal = number
+
+        self._signal = 0
+        can_save = self.folder and threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if can_save else ()
+        heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+        handlers = {number: signal.signal(number, defer) for number in heeded}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
+def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    with atomic(path) as partial, partial.open("wb") as file:
+        torch.save(state, file)
+
+
+def read_log(folder: Path) -> list[Entry]:
+    path, entries = folder / "log.jsonl", []
+    # What follows the last newline is empty, or a line that was cut short.
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        with suppress(ValueError, RecursionError):
+            match json.loads(line):
+                case {"training": str(), "step": int(), "loss": float() | int()} as entry:
+                    entries.append(entry)
+                    continue
+        if line.strip():
+            warn(f"{path}, line {number} is damaged, and is left out of the loss curves")
+    return entries

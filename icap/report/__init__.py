@@ -1,0 +1,1 @@
+"""Showing results: tables, comparisons, pages and replies. `evaluate.py` supplies the scores."""

@@ -1,0 +1,170 @@
+"""The HTML page about one run."""
+
+from collections import Counter
+from pathlib import Path
+
+from data import Example
+from icap.attention import word_attention
+from icap.checkpoints import read_log
+from icap.files import read_json
+from icap.report import markup
+from icap.report.command import commands_of
+from icap.report.compare import headline, history, spelt
+from icap.report.markup import COLOURS, Html, grid, tag
+from icap.report.replies import describe_step
+from icap.report.results import COLUMNS, Scored, cells, means, notes, results, showcase
+from icap.rows import Row
+from icap.runs.changes import flat
+from icap.runs.folder import Run
+from prompter import ICap, Method
+
+SAMPLES, FAILURES, PICTURES = 6, 3, 3
+_WORDING = read_json(Path(__file__).with_name("wording.json"))  # the page's longer texts
+
+
+def legend(lines: list[list[str]]) -> list[Html]:
+    rows = [Row(line[0]) for line in lines[1:]]
+    shown = {*lines[0], *(row.family for row in rows), *(f"-{row.kind}" for row in rows)}
+    meanings = {term: text for term, text in _WORDING["meanings"].items() if term in shown}
+    return [tag("h2", "Rows and metrics"), markup.glossary(meanings)]
+
+
+def losses(run: Run, key: str = "loss") -> dict[str, list[tuple[float, float]]]:
+    """Return each training's curve, as (step, loss) points."""
+    curves: dict[str, list[tuple[float, float]]] = {}
+    for entry in (entry for entry in read_log(run.path) if key in entry):
+        curves.setdefault(entry["training"], []).append((entry["step"], entry[key]))
+    return curves
+
+
+def _by_hops(scored: Scored) -> list[Html]:
+    hops, blocks = [len(example.facts) for example in scored.run.gold], []
+    lengths = sorted(set(hops))
+    found = {
+        row: [means([s for s, own in zip(scores, hops, strict=True) if own == n]) for n in lengths]
+        for row, scores in scored.scores.items()
+    }
+    for metric in headline({metric for each in found.values() for own in each for metric in own}):
+        lines = [[COLUMNS[metric], *(f"{n} hop{'s' * (n > 1)}" for n in lengths)]]
+        lines.append(["questions", *(str(hops.count(n)) for n in lengths)])
+        for row, each in found.items():
+            figures = [f"{own[metric]:.1f}" if metric in own else "" for own in each]
+            lines += [[row, *figures]] if any(figures) else []
+        blocks.append(markup.table(lines))
+    return blocks
+
+
+def _same(fact: str, other: str) -> bool:
+    return fact.strip().lower() == other.strip().lower()
+
+
+def _marked(text: str, hit: bool) -> Html:
+    return tag("span", "✓ " if hit else "✗ ", text, class_="hit" if hit else "miss")
+
+
+def _samples(scored: Scored, numbers: list[int], row: Row) -> list[Html]:
+    """Show each question with the row's chain, the best other method's, and the gold chain."""
+    others = [r for r in scored.scores if r.recalls and r.family != row.family and not r.kind]
+    others.sort(key=lambda r: (r == "unprompted", -sum(means(scored.scores[r]).values())))
+    articles, taught = [], scored.run.taught()
+    for number in numbers:
+        example, sides = scored.run.gold[number], []
+        for own in [row, *others[:1]]:
+            said, items = scored.predictions[own][number], []
+            for i, fact in enumerate(said["recalled"]):
+                hit = any(_same(fact, gold) for gold in example.facts)
+                surplus = i >= len(example.facts) and (not hit or fact in said["recalled"][:i])
+                item = tag("small", f"surplus: {fact}") if surplus else _marked(fact, hit)
+                invented = [" ", tag("mark", "never taught")] * bool(taught and fact not in taught)
+                items.append(tag("li", item, *invented))
+            right = bool(scored.scores[own][number].get("em"))
+            answer = _marked(said["answer"], right) if "answer" in said else "not read yet"
+            sides.append(tag("div", tag("small", own), tag("ol", *items), "Answer: ", answer))
+        chain = tag("ol", *(tag("li", fact) for fact in example.facts))
+        answers = " or ".join([example.answer, *example.aliases])
+        sides.append(tag("div", tag("small", "Gold"), chain, f"Answer: {answers}"))
+        articles.append(tag("article", tag("h3", example.question), grid(sides, "pair")))
+    return articles
+
+
+def _labelled(label: str, *line: object) -> Html:
+    return tag("div", tag("small", label), tag("div", *line), class_="layer")
+
+
+def _layers(method: ICap, context: tuple[str, ...]) -> list[Html]:
+    words, layers = word_attention(method, context), []
+    for layer in range(method.prompter.config.layers if words else 0):
+        strongest = max(word.weights[layer] for word in words) or 1
+        line: list[object] = []
+        for i, word in enumerate(words):
+            weight = word.weights[layer]
+            shade = f"background: rgb(255 170 0 / {weight / strongest:.2f})"
+            line.append(" | " if i and word.part != words[i - 1].part else " ")
+            line.append(tag("span", word.text, style=shade, title=f"{weight:.1%}"))
+        layers.append(_labelled(f"layer {layer + 1}", *line))
+    return layers
+
+
+def _picture(method: Method, question: str, facts: list[str]) -> list[Html]:
+    steps = []
+    for step, fact in enumerate(facts):
+        context = (question, *facts[:step])
+        inside = _layers(method, context) if isinstance(method, ICap) else []
+        if "cloze" in (found := describe_step(method, context)):
+            inside.append(_labelled("asked", found["cloze"]))
+        if "nearest" in found:
+            words = " · ".join(f"{word} {cosine:.2f}" for word, cosine in found["nearest"])
+            inside.append(_labelled("nearest", words))
+        steps += [tag("h4", f"Step {step + 1} recalls: {fact}"), *inside] if inside else []
+    return [tag("article", tag("h3", question), *steps, class_="attention")] if steps else []
+
+
+def first_error(example: Example, chain: list[str]) -> int | None:
+    """Return the index of the first gold fact that the chain lacks at its place."""
+    said = chain + [""] * len(example.facts)
+    wrong = (j for j, fact in enumerate(example.facts) if not _same(fact, said[j]))
+    return next(wrong, None)
+
+
+def _failures(run: Run, errors: dict[int, int]) -> list[Html]:
+    """Count chains by their first wrong step, and by whether the PLM knew that step's fact."""
+    known = run.known()
+    counts = Counter((j + 1, known.get(run.gold[i].facts[j])) for i, j in errors.items())
+    kinds: dict[bool | None, str] = {True: "PLM knew it", False: "did not know it"}
+    kinds |= {None: "not probed"} if any(knew is None for _, knew in counts) else {}
+    lines = [["first wrong step", "chains", *kinds.values()]]
+    for step in sorted({step for step, _ in counts}):
+        row = [counts[step, knew] for knew in kinds]
+        lines.append([str(value) for value in (step, sum(row), *row)])
+    summary = _WORDING["failures"].format(whole=len(run.gold) - len(errors), total=len(run.gold))
+    return [tag("h2", "Why chains fail"), tag("p", summary), markup.table(lines)]
+
+
+def page(scored: Scored, wanted: str | None = None) -> str:
+    run, result = scored.run, results(scored)
+    row, gold = showcase(run, wanted), run.gold
+    body = [tag("p", _WORDING["introduction"]), markup.table(cells(result), "scores")]
+    body += [tag("p", " ".join(notes(result))), *legend(cells(result))]
+    body += [tag("h2", "By number of hops"), grid(_by_hops(scored), "pair")]
+    body += [tag("h2", "Command and settings"), tag("pre", "\n".join(commands_of(run)))]
+    body += [tag("p", remark) for remark in history(run)]
+    settings = markup.glossary({f"--{key}": spelt(v) for key, v in flat(run.settings).items()})
+    body.append(tag("details", tag("summary", "Every setting"), settings))
+
+    train, valid = losses(run), losses(run, "valid_loss")
+    lines = {name: [(COLOURS[0], train[name]), (COLOURS[1], valid.get(name, []))] for name in train}
+    body += [tag("h2", "Loss"), tag("p", _WORDING["losses"])]
+    body += [grid([markup.curves(name, own) for name, own in lines.items()])]
+    body += [tag("h2", f"Chains of {row}"), tag("p", "The first test questions, right or wrong.")]
+    body += _samples(scored, [*range(len(gold))][:SAMPLES], row)
+
+    method, chains = run.load(row.training), [own["recalled"] for own in scored.predictions[row]]
+    shown = sorted(range(len(gold)), key=lambda i: len(gold[i].facts) == 1)[:PICTURES]
+    if pictures := [own for i in shown for own in _picture(method, gold[i].question, chains[i])]:
+        body.append(tag("h2", "What the prompter attends to, and what it writes"))
+        body += [tag("p", _WORDING["pictures"]), *pictures]
+    if errors := {i: j for i, j in enumerate(map(first_error, gold, chains)) if j is not None}:
+        body += _failures(run, errors)
+        body += _samples(scored, [i for i in errors if i >= SAMPLES][:FAILURES], row)
+    title = "icap: {dataset}, {preset} preset, seed {seed}".format(**vars(run.settings))
+    return markup.page(title, body)

@@ -1,0 +1,1 @@
+"""Run folders. A folder is a cache of stages, for one set of settings and one source."""

@@ -1,0 +1,184 @@
+"""The rarer flags of `train.py`, and the settings that flags give. `train.py` has the others."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from data import Template
+from icap.corpora.records import MOST_STEPS
+from icap.errors import UserError, explained
+from icap.rows import Row, method_names
+from icap.runs.changes import Values, changed, flag, flat
+from icap.settings import MICRO_BATCH, Settings, preset
+from icap.text import tidy
+from prompter import METHODS
+
+STAGES = ("enhance", "prompt", "recall", "read")
+RECIPE_PARTS = ("lr", "epochs", "batch", "lengths", "min-steps")
+_MOST_PARAMETERS = 2_000_000_000  # A larger BART from scratch is refused.
+_SWITCHES = {
+    "freeze-embeddings": "never train token embeddings",
+    "enhance": "make the PLM memorise the facts first",
+    "filler": "in enhancement, bury each cloze in random words",
+    "scatter": "enhance as suits a pretrained PLM, in place of --filler",
+    "plain-projection": "use PyTorch's default linear layer for iCAP's projection",
+    "hide-context": "hide the context from the PLM in half of iCAP's training",
+    "uniform-prompts": "start Prompt-Tuning from noise, not from words",
+    "clip-apart": "clip the projection and the stopper separately",
+    "freeze-prompter": "train only the slots, projection and stopper",
+    "random-prompter": "keep the prompter's shape but not its weights",
+    "swap-names": "vary the names that models would learn by heart",
+    "cite": "let readers say what decides a choice between names",
+}
+_RECIPES = """--NAME-lr X             the peak learning rate
+--NAME-epochs N         the number of epochs
+--NAME-min-steps N      the least number of updates, however small the data
+--NAME-batch N          the number of pairs in one update
+--NAME-lengths LE LD    the number of encoder and of decoder prompts
+NAME is enhance, reader, or a name that --method takes."""
+
+
+def number(kind: type, least: float, below: float = math.inf) -> Callable[[str], Any]:
+    """Return an argparse type for a number that is at least `least`, and below `below`."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not least <= value < below:
+            bound = f" and below {below}" if below < math.inf else ""
+            raise argparse.ArgumentTypeError(f"must be at least {least}{bound}, not {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse uses it in "invalid int value".
+    return parse
+
+
+COUNT, POSITIVE, REAL = number(int, 0, 2**63), number(int, 1, 2**63), number(float, 0)
+PRESETS, DTYPES = list(MICRO_BATCH), ("float32", "bfloat16", "float16")
+
+
+@explained()
+def parse_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
+    """Add the rarer flags to the parser, and parse. Only --help-all shows those flags."""
+    explain = "--help-all" in (sys.argv[1:] if argv is None else argv)
+    parser.add_argument("--help-all", action="help", help="show every flag")
+    group = parser.add_argument_group("rarer flags", _RECIPES if explain else None)
+
+    def add(name: str, text: str = "", **how: Any) -> None:
+        group.add_argument(f"--{name}", help=text if explain and text else argparse.SUPPRESS, **how)
+
+    stages: dict[str, Any] = {"nargs": "+", "type": str.lower, "choices": STAGES, "default": STAGES}
+    add("stage", "run only these stages", **stages)
+    add("single-pass", "let each method say the whole chain at once", action="store_true")
+    add("reask", "also recall with the PLM filling in each object again", action="store_true")
+    add("read-rows", "train readers only for these and the oracle", nargs="+", metavar="ROW")
+    add("ignore-edits", "go on with a run although the source has changed", action="store_true")
+    add("json", "print JSON in place of a table", action="store_true")
+    add("data-dir", "keep the paper's datasets here (default: data)", type=Path)
+    add("template", "word triples so, with {subject}, {relation} and {object}", type=tidy)
+    add("extra-questions", "give the pointer and the oracle N more", type=COUNT, metavar="N")
+    add("max-examples", "keep at most N questions of a split", type=POSITIVE, metavar="N")
+    add("max-steps", "stop each training after N updates", type=POSITIVE, metavar="N")
+    add("reader", "the BART that answers (default: the same as --plm)")
+    add("prompter", "the RoBERTa or BERT that writes the prompts")
+    add("width", "the width of models from scratch", type=POSITIVE)
+    add("heads", "their number of attention heads", type=POSITIVE)
+    add("layers", "their number of layers in an encoder or a decoder", type=POSITIVE)
+    add("dropout", "the dropout rate of whatever is trained", type=number(float, 0, 1))
+    add("mask", "which elements enhancement masks", choices=["object", "all", "items"])
+    add("control", "reset the enhanced PLM", choices=["random-model", "random-embedding"])
+    add("steps", "recall this many facts in a chain", type=number(int, 1, MOST_STEPS + 1))
+    add("projection-std", "the spread of the projection's initial weights", type=REAL)
+    add("stopper-weight", "the weight of the stopper's loss (0: no stopper)", type=REAL)
+    for name, text in _SWITCHES.items():
+        add(name, text, action=argparse.BooleanOptionalAction)
+    add("dtype", "default: suits the device", choices=DTYPES)
+    add("compile", "train with torch.compile", action="store_true")
+    add("checkpoint-seconds", "save this often (default: 180, or less often)", type=REAL)
+    for name in _trainings():
+        for part, kind in (("lr", REAL), ("epochs", POSITIVE), ("batch", POSITIVE)):
+            add(flag(name, part), type=kind)
+        add(flag(name, "min-steps"), type=COUNT)
+        add(flag(name, "lengths"), type=COUNT, nargs=2)
+    for name, default in _options().items():
+        taken = ["base", *vars(Settings()), *parser._option_string_actions]
+        if name in taken or f"--{flag(name)}" in taken:
+            raise UserError(f"a method has the option {name}, but that name is taken. Rename it.")
+        if not isinstance(default, int | float | str):
+            raise UserError(f"the default of the option {name} must be a number, text or a bool")
+        switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        how = switch if isinstance(default, bool) else {"type": type(default)}
+        add(flag(name), f"a method's own option (default: {default})".replace("%", "%%"), **how)
+    return parser.parse_args(argv)
+
+
+def _trainings() -> list[str]:
+    return ["enhance", *method_names(), "reader"]
+
+
+def _options() -> dict[str, Any]:
+    """Collect the hyperparameters that the methods declare. Two methods may share one."""
+    defaults: dict[str, Any] = {}
+    for name, default in (item for method in METHODS.values() for item in method.options.items()):
+        if defaults.setdefault(name, default) != default:
+            raise UserError(f"two methods give the option {name} different defaults. Rename one.")
+    return defaults
+
+
+def _complete(settings: Settings) -> Settings:
+    """Give every training its recipe, and every method its options."""
+    recipes = {name: settings.recipe(name) for name in _trainings()}
+    return replace(settings, recipes=recipes, options=_options() | settings.options)
+
+
+def given_flags(args: argparse.Namespace) -> Values:
+    """Return the values of the flags that were given, of those that are about settings."""
+    known = {*flat(_complete(preset("tiny", "world"))), "max-examples"}
+    given = {flag(k): v for k, v in vars(args).items() if flag(k) in known and v is not None}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+
+
+def settings_for(given: Values, dataset: str, base: Settings | None = None) -> Settings:
+    """Apply flags to a preset, or to the settings of the run that --from names."""
+    usual = "tiny" if dataset == "world" else "small"
+    defaults = preset(base.preset if base else given.get("preset", usual), dataset)
+    if base:
+        defaults = replace(base, recipes=defaults.recipes | base.recipes)
+    # Some flags imply other values, unless those are given too.
+    implied = {} if base else {"reader": given.get("plm", defaults.plm)}
+    if "projection-std" in given:
+        implied["plain-projection"] = False
+    for name in _trainings():
+        for owner in (Row(name).family, name):  # `prefix-single` takes --prefix-lr too.
+            if flag(owner, "epochs") in given:  # The user wants that many, so no minimum holds.
+                implied[flag(name, "min-steps")] = 0
+            for part in RECIPE_PARTS:
+                if flag(owner, part) in given:
+                    implied[flag(name, part)] = given[flag(owner, part)]
+    # The dataset's folder may move, so only its name is recorded. Its content has checksums.
+    values = implied | given | {"dataset": Path(dataset).resolve().name}
+    if most := given.get("max-examples"):
+        values["sizes"] = tuple(min(n or most, most) for n in given.get("sizes", defaults.sizes))
+    settings = changed(_complete(defaults), values)
+
+    Template(settings.template)  # This refuses a bad one.
+    if settings.width % settings.heads:
+        raise UserError(f"--width {settings.width} must be a multiple of --heads {settings.heads}")
+    if 28 * settings.layers * settings.width**2 > _MOST_PARAMETERS:
+        raise UserError(f"--width and --layers give over {_MOST_PARAMETERS:,} parameters")
+    if settings.mask == "items" and dataset != "lot":
+        raise UserError("--mask items needs --dataset lot: only its facts are lists of objects")
+    return settings
+
+
+def as_flags(values: Values) -> list[str]:
+    """Write values as the words of a command line."""
+    words = []
+    for key, value in values.items():
+        words.append(f"--no-{key}" if value is False else f"--{key}")
+        if not isinstance(value, bool):
+            words += map(str, value) if isinstance(value, tuple | list) else [str(value)]
+    return words

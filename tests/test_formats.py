@@ -1,0 +1,114 @@
+"""Run folders that were stored by a release keep opening, answering and training.
+
+Each folder in formats/ was written by the commit of its format: 1 by 7d659c8, 2 by e195f3c and 3 by
+8bd9729, apart from 3-own-method, which is a little older. NAME.jsonl is the log that the cut run
+NAME has when that commit does not cut it.
+"""
+
+import json
+import shutil
+
+import pytest
+import transformers
+from conftest import EXAMPLE, ROOT, contents, output, refusal
+
+import evaluate
+import train
+from icap.checkpoints import read_log
+from icap.runs.folder import Run
+from icap.settings import AUTHORS_TEMPLATE
+
+FORMATS = ROOT / "tests" / "formats"
+SMALL = "--width 8 --heads 2 --layers 1 --device cpu"
+
+
+def go_on(tmp_path, name, flags):
+    folder = tmp_path / name
+    if not folder.exists():
+        shutil.copytree(FORMATS / name, folder)
+    words = [str(EXAMPLE) if word == "EXAMPLE" else word for word in f"{SMALL} {flags}".split()]
+    train.main([*words, "--out", str(folder)])
+    return folder
+
+
+@pytest.mark.parametrize("name", ["1", "2", "3", "3-own-method", "4"])
+def test_a_finished_run_of_each_format_scores_answers_and_reports(capsys, tmp_path, name):
+    folder = FORMATS / name
+    before, stored = contents(folder), json.loads((folder / "results.json").read_text())
+    found = json.loads(output(capsys, folder, "--json"))
+    assert (found["knowledge"], found["parameters"]) == (stored["knowledge"], stored["parameters"])
+    assert all(found["rows"][row].items() >= own.items() for row, own in stored["rows"].items())
+    for line in (folder / "predictions" / "icap-stopper.test.jsonl").read_text().splitlines():
+        then = json.loads(line)
+        now = json.loads(output(capsys, folder, "--ask", then["question"], "--json"))
+        assert {key: now[key] for key in then} == then
+    output(capsys, folder, "--report", tmp_path / "page.html")
+    assert then["question"] in (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert contents(folder) == before and Run.open(folder).settings.template == AUTHORS_TEMPLATE
+
+
+@pytest.mark.parametrize(
+    "name, flags, updates",
+    [
+        # That release ignored --prefix-lr for the single pass, and its readers swapped no names.
+        (
+            "1-cut",
+            "--dataset EXAMPLE --preset tiny --method prefix --single-pass --prefix-lr 0.5",
+            20,
+        ),
+        # This one was cut in enhancement, and its iCAP did not hide the context.
+        ("2-cut", "--max-examples 3", 3 + 5 * 6),
+        ("3-cut", "--max-examples 3 --method prefix", 3 + 3 * 6),
+    ],
+)
+def test_a_cut_run_goes_on_as_its_release_would_have(tmp_path, monkeypatch, name, flags, updates):
+    update, taken = train.update, []
+    monkeypatch.setattr(train, "update", lambda *args: taken.append(update(*args)))
+    for stages in ("--stage enhance", ""):
+        folder = go_on(tmp_path, name, f"{flags} --max-steps 6 {stages}")
+    expected = map(json.loads, (FORMATS / f"{name}.jsonl").read_text().splitlines())
+    for found, entry in zip(read_log(folder), expected, strict=True):
+        assert found.pop("training") == entry.pop("training")
+        assert found == pytest.approx(entry, rel=1e-4)
+    assert len(taken) == updates
+
+
+def test_a_run_cut_in_a_retired_round_goes_on_from_its_weights(tmp_path, monkeypatch, capsys):
+    key, starts, update = "plm.decoder.norm.bias", [], train.update
+    reached = train.torch.load(FORMATS / "3-rounds/checkpoints/respell.pt")["weights"][key]
+    monkeypatch.setattr(
+        train, "update", lambda m, *a: starts.append(m.state_dict()[key].clone()) or update(m, *a)
+    )
+    flags = "--max-examples 3 --max-steps 6 --scatter --no-filler --method prefix"
+    run = Run.open(go_on(tmp_path, "3-rounds", flags))
+    assert "no longer has respell, quick-enhance" in capsys.readouterr().err
+    assert reached.any() and starts[0].equal(reached)
+    assert "reader-prefix" in run.trained and not run.unfinished()
+
+
+@pytest.mark.parametrize(
+    "name, flags",
+    [
+        ("2", "--train-seed 1"),
+        ("3", "--cite --extra-questions 2"),
+        ("4", "--ignore-edits"),
+    ],
+)
+def test_a_finished_run_takes_a_new_method_but_no_other_setting(tmp_path, name, flags):
+    flags += " --max-examples 3 --max-steps 30 --method prompt --read-rows prompt"
+    assert "--dropout was" in refusal(go_on, tmp_path, name, f"{flags} --dropout 0.5")
+    found = contents(go_on(tmp_path, name, flags) / "weights")
+    assert contents(FORMATS / name / "weights").items() < found.items()
+    assert "reader-prompt.safetensors" in found
+
+
+def test_an_old_run_is_the_base_of_a_variant_whose_plm_transformers_reads(tmp_path):
+    flags = ["--from", FORMATS / "1-cut", "--dataset", EXAMPLE, "--out", tmp_path]
+    train.main([*map(str, flags), "--device", "cpu"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "plm")
+    assert tokenizer("What is")["input_ids"] == Run.open(tmp_path).load("icap").source(("What is",))
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 5}')
+    assert "Upgrade" in refusal(evaluate.main, [str(tmp_path)])
