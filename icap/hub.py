@@ -1,8 +1,10 @@
 """Finding a model's files in a folder or on the hub, and explaining a failed download."""
 
+import re
+from itertools import islice
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from icap.errors import UserError
 
@@ -32,34 +34,32 @@ def download_remedy(error: BaseException | None) -> str:
     return "Check the name, the connection and the free space, and run the command again."
 
 
-def find(name: str | Path, *filenames: str) -> Path:
+def find(name: str | Path, *filenames: str, beside: tuple[str, ...] = ()) -> Path:
     """Return the first of these files that the folder or the hub repository has.
 
     The hub is asked only if none of the files is in its cache, so a cached model needs no network.
+    A download also brings those files of `beside` that the repository has.
     """
-    if not (path := find_optional(name, *filenames)):
-        raise UserError(f"the model {name} has no {' or '.join(filenames)}")
-    return path
-
-
-def find_optional(name: str | Path, *filenames: str) -> Path | None:
     if isinstance(name, Path) or Path(name).is_dir():
-        return next((Path(name, own) for own in filenames if Path(name, own).is_file()), None)
+        found = [Path(name, own) for own in filenames if Path(name, own).is_file()]
+    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise UserError(f"the model {name} is neither a folder nor a name on the hub")
+    else:
+        cached = (try_to_load_from_cache(name, filename) for filename in filenames)
+        if not (found := [Path(path) for path in cached if isinstance(path, str)]):
+            for filename in beside:
+                _download(name, filename)
+            found = list(islice(filter(None, (_download(name, own) for own in filenames)), 1))
+    if not found:
+        raise UserError(f"the model {name} has no {' or '.join(filenames)}. {_REMEDIES[404]}")
+    return found[0]
+
+
+def _download(name: str, filename: str) -> Path | None:
+    """Return None if the hub lacks the file. Any other failure ends the search at once."""
     try:
-        cached = [try_to_load_from_cache(name, filename) for filename in filenames]
-        if paths := [Path(path) for path in cached if isinstance(path, str)]:
-            return paths[0]
-        # The cache also remembers the files that the hub lacks. None means that it does not know.
-        for filename in (own for own, path in zip(filenames, cached, strict=True) if path is None):
-            try:
-                return Path(hf_hub_download(name, filename))
-            except errors.EntryNotFoundError as error:
-                if isinstance(error, errors.LocalEntryNotFoundError):  # The hub is out of reach.
-                    raise
-    except errors.HFValidationError:
-        raise UserError(f"the model {name} is neither a folder nor a name on the hub") from None
+        return Path(hf_hub_download(name, filename))
     except Exception as error:  # The type depends on the hub's HTTP library, which varies.
-        raise UserError(
-            f"could not download {name} ({type(error).__name__}). {download_remedy(error)}"
-        ) from None
-    return None
+        if (remedy := download_remedy(error)) == _REMEDIES[404]:
+            return None
+        raise UserError(f"could not download {name} ({type(error).__name__}). {remedy}") from None

@@ -15,11 +15,12 @@ import tokenizers
 from data import Cloze, Context
 from icap.errors import UserError
 from icap.files import read_json, read_text, write_json, write_text
-from icap.hub import find, find_optional
+from icap.hub import find
 from icap.text import listed
 
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 _BERT_SPECIALS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
+_SETTINGS = ("tokenizer_config.json", "added_tokens.json")  # A model may lack these files.
 _ROLES = ["bos_token", "pad_token", "eos_token", "unk_token", "mask_token"]  # in the same order
 _SCRIPTS = """Han Hiragana Katakana Bopomofo Yi Thai Lao Khmer Myanmar Tai_Tham Tai_Le New_Tai_Lue
 Javanese Balinese"""  # These scripts are written without spaces.
@@ -66,13 +67,13 @@ class Tokenizer:
 
     @staticmethod
     def load(name: str | Path) -> "Tokenizer":
-        path = find(name, "tokenizer.json", "vocab.json", "vocab.txt")
+        path = find(name, "tokenizer.json", "vocab.json", "vocab.txt", beside=_SETTINGS)
         description = read_text(path)
         try:
             if path.name == "vocab.json":
-                description = _byte_pairs(name, read_json(path))
+                description = _byte_pairs(path, find(name, "merges.txt"))
             elif path.name == "vocab.txt":
-                description = _word_pieces(name, description)
+                description = _word_pieces(path, description)
             backend = tokenizers.Tokenizer.from_str(description)
         except UserError:
             raise
@@ -80,7 +81,7 @@ class Tokenizer:
             raise UserError(f"{path} is damaged ({error}). Restore it.") from None
         tokenizer = Tokenizer(backend, description)
         if path.name != "tokenizer.json":  # That file holds its own added tokens.
-            _refuse_added_tokens(name, tokenizer.backend.get_vocab())
+            _refuse_added_tokens(path, tokenizer.backend.get_vocab())
         if (spellings := path.with_name("spellings.json")).exists():
             tokenizer._spellings = read_json(spellings)
         return tokenizer
@@ -212,37 +213,36 @@ def _describe(model: dict[str, Any], **steps: object) -> str:
     return json.dumps(description, ensure_ascii=False)
 
 
-def _options(name: str | Path, filename: str = "tokenizer_config.json") -> dict[str, Any]:
-    path = find_optional(name, filename)
-    return read_json(path) if path else {}
+def _options(path: Path, filename: str = "tokenizer_config.json") -> dict[str, Any]:
+    return read_json(path.with_name(filename)) if path.with_name(filename).exists() else {}
 
 
-def _refuse_added_tokens(name: str | Path, vocabulary: dict[str, int]) -> None:
+def _refuse_added_tokens(path: Path, vocabulary: dict[str, int]) -> None:
     """Without the tokens that were added to a vocabulary, our ids would not be the model's."""
-    listed_too = _options(name).get("added_tokens_decoder", {}).values()
-    added = [*_options(name, "added_tokens.json"), *(token["content"] for token in listed_too)]
+    listed_too = _options(path).get("added_tokens_decoder", {}).values()
+    added = [*_options(path, "added_tokens.json"), *(token["content"] for token in listed_too)]
     if lacking := [token for token in added if token not in vocabulary]:
         raise UserError(
-            f"{name} adds tokens to its vocabulary, such as {lacking[0]}, in added_tokens.json or "
-            "tokenizer_config.json. Save it with a fast tokenizer, which writes tokenizer.json."
+            f"{path} lacks the model's added tokens, such as {lacking[0]}. Save the model with a "
+            "fast tokenizer, which writes them into tokenizer.json."
         )
 
 
-def _byte_pairs(name: str | Path, vocabulary: dict[str, int]) -> str:
+def _byte_pairs(path: Path, merges_path: Path) -> str:
     """Describe BART's and RoBERTa's tokenizer, from vocab.json and merges.txt."""
-    lines = read_text(find(name, "merges.txt")).split("\n")
+    lines = read_text(merges_path).split("\n")
     merges = [line for line in lines if line.strip() and not line.startswith("#version")]
-    space = _options(name).get("add_prefix_space", False)
+    space = _options(path).get("add_prefix_space", False)
     as_bytes = {"type": "ByteLevel", "add_prefix_space": space, "trim_offsets": True}
-    model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
+    model = {"type": "BPE", "vocab": read_json(path), "merges": merges}
     return _describe(model, pre_tokenizer=as_bytes, decoder=as_bytes)
 
 
-def _word_pieces(name: str | Path, text: str) -> str:
+def _word_pieces(path: Path, text: str) -> str:
     """Describe BERT's tokenizer, from vocab.txt."""
     vocabulary = {line.rstrip(): i for i, line in enumerate(text.rstrip("\n").split("\n"))}
     pieces = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
-    lowercase = _options(name).get("do_lower_case", True)
+    lowercase = _options(path).get("do_lower_case", True)
     cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None}
     return _describe(
         {"type": "WordPiece", "vocab": vocabulary, "unk_token": "[UNK]", **pieces},
