@@ -20,7 +20,7 @@ from model import Prompts
 from prompter import FineTuning
 
 BLIND, BARE = 0.4, 0.2  # These shares of `ScatterTuning`'s inputs are not scattered.
-RESPELT = 0.15  # This share of the names loses words, and half as many gain some.
+RESPELT = 0.3  # This share of the names loses words, and half as many gain some.
 
 
 def filler(words: list[int], most: int) -> list[int]:
