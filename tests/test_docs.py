@@ -9,7 +9,7 @@ import nbclient
 import nbformat
 import pytest
 import torch
-from conftest import CPU, ROOT, SMOKE, parse_flags, refusal, results, smoke
+from conftest import CPU, ROOT, SMOKE, parse_flags, printed, refusal, results, smoke
 from safetensors.torch import load_file
 from tutorial_cells import CELLS, SET_UP, short, solved
 
@@ -97,6 +97,8 @@ def test_the_manuals_lora_lives_in_a_script_that_counts_as_source(checkout):
         "Answer:"
         in python("-c", "import lora, evaluate; evaluate.main()", "a", "--ask", "Who").stdout
     )
+    python("-c", "import lora, evaluate; evaluate.main()", "a", "--report", "page.html")
+    assert "python lora.py --dataset" in (root / "page.html").read_text("utf-8")
     (root / "lora.py").write_text(LORA.replace("+ self.b(", "+ 2 * self.b("))
     assert "lora.py changed since" in python("lora.py", *flags).stderr
     assert (
@@ -147,3 +149,12 @@ def test_the_manuals_beam_search_is_greedy_with_one_beam_and_no_worse_with_many(
         return scores.gather(2, torch.tensor(said)[..., None]).sum()
 
     assert likelihood(beamed) > likelihood(greedy)
+
+
+def test_the_stored_predictions_give_the_documented_figures(shared, capsys):
+    flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 200, 40, 100]
+    page, paths = (ROOT / "docs/results.md").read_text("utf-8"), [*ROOT.glob("docs/predictions/*")]
+    assert len(paths) >= 3
+    for path in paths:
+        scores, row = printed(capsys, "--predictions", path, *flags), path.name.split(".")[0]
+        assert f"| `{row}` | {scores['evi_r_star']:.0f} | {scores['exact']:.0f} |" in page

@@ -1,5 +1,6 @@
 """Run folders: an interrupted run loses nothing, and a changed or damaged one is refused."""
 
+import errno
 import os
 import shutil
 import signal
@@ -8,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 from conftest import EXAMPLE, SMOKE, contents, output, refusal, smoke, start
-from filelock import FileLock, SoftFileLock
+from filelock import FileLock
 
 import evaluate
 import train
@@ -186,9 +187,15 @@ def test_a_damaged_log_line_is_left_out_with_a_warning(copied, capsys):
 
 
 def test_a_finished_run_is_not_held_for_ever_where_flock_is_missing(tmp_path, monkeypatch):
-    monkeypatch.setattr("icap.runs.opening.FileLock", SoftFileLock)
+    def missing(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
     (smoke(tmp_path, "--stage", "enhance") / ".lock").touch()  # as the older formats have it
-    assert "icap" in Run.open(smoke(tmp_path)).trained
+    assert [path.name for path in tmp_path.glob("*.lock")] == [".lock"]
+    monkeypatch.setattr("fcntl.flock", missing)
+    for stage in ("prompt", "recall"):
+        smoke(tmp_path, "--stage", stage)
+    assert "icap" in Run.open(tmp_path).rows()
 
 
 def test_the_recipe_of_a_method_that_has_not_started_and_the_speed_may_change(tmp_path):

@@ -12,7 +12,7 @@ from icap.errors import UserError, warn
 from icap.text import clean_text
 
 _SPREADSHEET_ERROR = r"#(N/A|NULL!|REF!|VALUE!|DIV/0!|NAME\?|NUM!)"
-_MAYBE_MISSING = r"(?i)n/?a|null|none|nan|nil|unknown|\\N|[-–—?.]+"
+_MAYBE_MISSING = r"(?i)[(<]?(n[./]?a\.?|null|none|nan|nat|nil|unknown|missing)[)>]?|\\N|[-–—?.]+"
 # Brackets, quotes, list markers, language tags and data types, at either end of a name.
 _CLOSERS = r"""[)\]}>"'”’.,; ]"""
 _WRAPPING = rf"""^(\d+[.)] |[-*•] )?[(\[{{<"'“‘ ]*|(?<!{_CLOSERS}){_CLOSERS}*(@[\w-]+|\^\^\S+)?$"""

@@ -185,7 +185,8 @@ def _long(lines: list[Line], columns: Sequence[str]) -> Iterator[tuple[int, list
             if len(set(taken)) < 3:
                 raise UserError("--columns needs three different columns")
             named = (f"{i + 1} ({header[i]})" if header else i + 1 for i in taken)
-            tell(f"{line}: " + "the subject is column {}, relation {}, object {}".format(*named))
+            roles = "the subject is column {}, the relation {} and the object {}".format(*named)
+            tell(f"{line} is {'the header' if header else 'the first fact'}: {roles}")
         if not found:
             _require_width(line, header)
             for i, j in ids:
@@ -240,7 +241,7 @@ def _wide(lines: list[Line], key: str, width: int) -> Iterator[tuple[int, list[s
         )
     subject, seen = found[0], set[object]()
     relations = ", ".join(header[i] for i in header.filled if i != subject)
-    tell(f"{header}: the subject is column {subject + 1}; the relations are {relations}")
+    tell(f"{header} is the header: the subject is column {subject + 1}; relations: {relations}")
     if unheaded - {subject}:
         warn(f"{header}: a column that has no heading is left out")
     for line in rows:

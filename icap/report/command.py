@@ -36,4 +36,6 @@ def commands_of(run: Run) -> list[str]:
         lines[0] |= {"stage": stages, "read-rows": ["oracle"], "out": "runs/base"}
         variant = {"from": "runs/base", "out": "runs/new"} | _flags_for(run.settings, dataset, base)
         lines.append(variant | what | ({"stage": ["recall", "read"]} if has_methods else {}))
-    return [shlex.join(["python", "train.py", *as_flags(line)]) for line in lines]
+    # A method from a script of the user's own is trained by that script.
+    scripts = [own.rpartition(" ")[0] for row in rows if (own := run.source.get(row.family))]
+    return [shlex.join(["python", [*scripts, "train.py"][0], *as_flags(line)]) for line in lines]

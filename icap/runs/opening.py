@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -160,4 +161,6 @@ def _locked(run: Run, record: bytes) -> Iterator[None]:
     except Timeout:
         raise UserError(f"another process is training here. If none is, delete {path}.") from None
     finally:
+        if lock.is_locked and sys.platform != "win32":  # Windows deletes the file itself.
+            path.unlink(missing_ok=True)  # Where flock is missing, a leftover file counts as held.
         lock.release()
