@@ -4,9 +4,10 @@ A row's name is a family and perhaps a kind: `icap-stopper` is the family `icap`
 `stopper`. To add a kind, write one function and add it to `KINDS`.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from data import Dataset, Example, Pair, Template, single_pass_pairs, step_pairs
 from icap.errors import UserError
@@ -35,6 +36,13 @@ class Scope:
         steps, limit = parts.settings.steps or dataset.steps, dataset.limit(parts.tokenizer.encode)
         unprompted = partial(Method, replace(parts, lengths=(0, 0)))
         return Scope(steps, limit, dataset.relations, unprompted, dataset.clozes, dataset.template)
+
+    @cached_property
+    def rivals(self) -> set[str]:
+        """The taught facts that share their cloze with another, as a parent's two children do."""
+        taught = {fact: self.template.parse(fact, self.relations) for fact in self.taught}
+        objects = Counter(triple[:2] for triple in taught.values() if triple)
+        return {fact for fact, triple in taught.items() if triple and objects[triple[:2]] > 1}
 
 
 @dataclass(frozen=True)

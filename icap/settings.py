@@ -137,6 +137,8 @@ SMALL = Settings(
         "reader": Recipe(4e-5, 1, 8),
     },
 )
+# With --no-scatter, enhancement trains the encoder too, so it takes a lower rate.
+PLAIN_ENHANCEMENT = Recipe(2e-4, 11, 16)
 SMALL_SLICE = (200, 40, 100)  # This slices the paper's datasets. A user's own is used whole.
 
 _POINTER = replace(

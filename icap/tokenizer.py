@@ -125,9 +125,10 @@ class Tokenizer:
         write_text(folder / "tokenizer.json", json.dumps(description, ensure_ascii=False))
         config = {role: token for role, token in specials.items() if token in added}
         write_json(folder / "tokenizer_config.json", config | _FOR_TRANSFORMERS)
-        (folder / "spellings.json").unlink(missing_ok=True)
         if self._spellings:
             write_json(folder / "spellings.json", self._spellings)
+        else:
+            (folder / "spellings.json").unlink(missing_ok=True)
 
     @property
     def has_whole_words(self) -> bool:

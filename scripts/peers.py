@@ -1,4 +1,4 @@
-"""iCAP on the Hugging Face stack, for `bench.py` and the tests. Needs the dev extra."""
+"""iCAP on the Hugging Face stack, for the benchmark and the tests. Needs the dev extra."""
 
 import copy
 import tempfile

@@ -142,3 +142,10 @@ def test_unknown_words_in_extra_questions_get_a_warning(tmp_path, capsys):
     smoke(tmp_path / "run", "--dataset", tmp_path, *flags)
     said = capsys.readouterr().err
     assert "2 of the 2 extra questions have words" in said
+
+
+def test_plain_enhancement_of_a_pretrained_plm_has_a_lower_rate_of_its_own():
+    def rate(flags):
+        return parse_flags(f"--preset small {flags}".split())[0].recipes["enhance"].lr
+
+    assert rate("--no-scatter") < rate("") and rate("--no-scatter --enhance-lr 1") == 1

@@ -1,8 +1,7 @@
 """Run folders that were stored by a release keep opening, answering and training.
 
-Each folder in formats/ was written by the commit of its format: 1 by 7d659c8, 2 by e195f3c and 3 by
-8bd9729, apart from 3-own-method, which is a little older. NAME.jsonl is the log that the cut run
-NAME has when that commit does not cut it.
+Format 1 was written by 7d659c8, format 2 by e195f3c, and format 3 by 8bd9729 or, for 3-own-method,
+a little before. NAME.jsonl is the log of the cut run NAME when that commit does not cut it.
 """
 
 import json

@@ -250,6 +250,8 @@ def _wide(lines: list[Line], key: str, width: int) -> Iterator[tuple[int, list[s
             continue
         if _name(line[subject]) in headings or (line.after_gap and headings & {*own}):
             raise UserError(f"{line} looks like the header of another table. Split the file.")
+        if not line[subject]:
+            raise UserError(f"{line} has no name. If another column has them, pass --wide KEY.")
         if line.after_gap and line is not rows[0]:
             warn(f"{line} follows a blank line, and is read under the same header")
         if line[subject] in seen and tuple(line.cells) not in seen:

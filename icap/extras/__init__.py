@@ -50,16 +50,16 @@ def answers(training: str) -> bool:
     return training in WITHOUT_RECALL or training.startswith("reader-")
 
 
-def additions(settings: Settings, rows: Sequence[Row]) -> list[str]:
+def additions(settings: Settings, rows: Sequence[Row], has_triples: bool = True) -> list[str]:
     """Name the additions that a run with these settings and rows has."""
     families = {row.family for row in rows}
     used = {
-        "subject-first wording": settings.template == SUBJECT_FIRST,
+        "subject-first wording": settings.template == SUBJECT_FIRST and has_triples,
         "scattering": settings.enhances and settings.scatter,
         "filler": settings.enhances and settings.filler and not settings.scatter,
         "list items": settings.enhances and settings.mask == "items",
         "hiding the context": settings.hide_context and "icap" in families,
-        "swapped names": settings.swap_names,
+        "swapped names": settings.swap_names and has_triples,
         "extra questions": settings.extra_questions,
         "citing": settings.cite,
         "the pointer": "pointer" in families,

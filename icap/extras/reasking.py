@@ -4,8 +4,6 @@ A prompted PLM may get the subject and the relation right but garble the object.
 the cloze, which is the form in which it memorised the fact.
 """
 
-from collections import Counter
-
 from torch import nn
 
 from data import Context
@@ -23,18 +21,14 @@ class Reasking(Method):
         require_triples(bool(scope.relations))
         self.method, self.plm, self.scope = method, method.plm, scope
         self.unprompted = scope.unprompted().to(method.plm.logit_bias.device).eval()
-        # The PLM gives one answer to a cloze. So a taught fact that shares its cloze, as a parent's
-        # two children do, is never re-asked: it could be replaced by the other.
-        taught = {fact: scope.template.parse(fact, scope.relations) for fact in scope.taught}
-        objects = Counter(triple[:2] for triple in taught.values() if triple)
-        self.kept = {fact for fact, triple in taught.items() if triple and objects[triple[:2]] > 1}
 
     def say(self, contexts: list[Context], limit: int) -> list[tuple[str, float]]:
-        said, template = self.method.say(contexts, limit), self.scope.template
+        said, scope, template = self.method.say(contexts, limit), self.scope, self.scope.template
+        # The PLM gives one answer to a cloze, so it could replace a true fact by its rival.
         clozes: dict[int, Context] = {
             i: (template.cloze(triple),)
             for i, (fact, _) in enumerate(said)
-            if fact not in self.kept and (triple := template.parse(fact, self.scope.relations))
+            if fact not in scope.rivals and (triple := template.parse(fact, scope.relations))
         }
         answers = self.unprompted.say(list(clozes.values()), limit) if clozes else []
         for i, (fact, _) in zip(clozes, answers, strict=True):

@@ -77,7 +77,8 @@ def results(scored: Scored) -> Results:
         result["knowledge"] = percent(list(known.values()))
     if run.settings.extra_questions:
         result["extra_questions"] = run.settings.extra_questions
-    result["additions"] = additions(run.settings, list(scored.scores)) + run.retired
+    result["additions"] = additions(run.settings, [*scored.scores], bool(run.relations))
+    result["additions"] += run.retired
     result |= {"rows": {}, "intervals": {}, "bounds": {}, "parameters": {}}
     for row, scores in scored.scores.items():
         values = by_metric(scores).items()

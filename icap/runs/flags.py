@@ -13,7 +13,7 @@ from icap.corpora.records import MOST_STEPS
 from icap.errors import UserError, explained
 from icap.rows import Row, method_names
 from icap.runs.changes import Values, changed, flag, flat
-from icap.settings import MICRO_BATCH, Settings, preset
+from icap.settings import MICRO_BATCH, PLAIN_ENHANCEMENT, Settings, preset
 from icap.text import tidy
 from prompter import METHODS
 
@@ -147,6 +147,8 @@ def settings_for(given: Values, dataset: str, base: Settings | None = None) -> S
     defaults = preset(base.preset if base else given.get("preset", usual), dataset)
     if base:
         defaults = replace(base, recipes=defaults.recipes | base.recipes)
+    elif defaults.scatter and given.get("scatter") is False:
+        defaults = replace(defaults, recipes=defaults.recipes | {"enhance": PLAIN_ENHANCEMENT})
     # Some flags imply other values, unless those are given too.
     implied = {} if base else {"reader": given.get("plm", defaults.plm)}
     if "projection-std" in given:
