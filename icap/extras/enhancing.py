@@ -146,7 +146,8 @@ class ScatterTuning(NoisyTuning):
             return (name.lower(), triple.relation) not in self.known
 
         # A comparison has a second subject. Its turn comes later, or its fact has been said.
-        rival, wanted, said = random.choice(self.by_relation[triple.relation]), [triple], []
+        rival = random.choice(self.by_relation[triple.relation])
+        wanted, said = [triple], list[Triple]()
         if rival.subject != triple.subject and unrelated(rival.object):
             choices = [([triple], []), ([triple, rival], []), ([rival, triple], [rival])]
             ((wanted, said),) = random.choices(choices, [0.4, 0.25, 0.35])
