@@ -60,7 +60,8 @@ def headline(available: Any) -> list[str]:
 
 
 def _cells(found: dict[str, float]) -> list[str]:
-    return "{difference:+.1f}|{low:+.1f} to {high:+.1f}|{wins}|{losses}".format(**found).split("|")
+    interval = f"{found['low']:+.1f} to {found['high']:+.1f}"
+    return [f"{found['difference']:+.1f}", interval, str(found["wins"]), str(found["losses"])]
 
 
 def _changed(run: Run, other: Run) -> dict[str, list[Any]]:

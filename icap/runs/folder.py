@@ -85,7 +85,7 @@ class Run:
     def started_in(path: Path) -> "Run | None":
         """Open the folder's run. A run that holds no work yet counts as none."""
         run = Run.open(path) if (path / "run.json").exists() else None
-        return run if run and (run.trained or run.unfinished()) else None
+        return run if run and run.started() else None
 
     def save_record(self) -> None:
         record = {name: getattr(self, name) for name in list(self.__dataclass_fields__)[2:]}
@@ -129,6 +129,10 @@ class Run:
     def unfinished(self) -> list[str]:
         """List the trainings that have a checkpoint."""
         return stems(self.path / "checkpoints", ".pt")
+
+    def started(self) -> list[str]:
+        """List the trainings that are finished or have a checkpoint."""
+        return [*self.trained, *self.unfinished()]
 
     def rows(self) -> list[Row]:
         """List the rows that have test predictions, in the table's order."""

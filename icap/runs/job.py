@@ -9,7 +9,7 @@ from icap.checkpoints import Journal
 from icap.errors import UserError, tell, warn
 from icap.extras import Pointer, reasking
 from icap.files import write_json
-from icap.rows import KINDS, Row, method_names
+from icap.rows import KINDS, WITHOUT_RECALL, Row, method_names
 from icap.runs.folder import Run
 from prompter import METHODS, Chain
 
@@ -52,7 +52,7 @@ class Job:
         if settings.preset == "pointer" and rows == ["pointer", "pointer-stopper"]:
             wanted = wanted or ["pointer-stopper", "qa"]
         self.recalled = rows = [*rows, Row("unprompted")]
-        if unknown := {*(wanted or ())} - {*rows, "qa", "oracle"}:
+        if unknown := {*(wanted or ())} - {*rows, *WITHOUT_RECALL}:
             raise UserError(f"--read-rows has no {min(unknown)}. Choose from: {', '.join(rows)}.")
         others = [*rows, *(row for row in self.methods if row == "qa")]
         self.answered = [Row("oracle"), *(row for row in others if not wanted or row in wanted)]

@@ -22,7 +22,8 @@ from prompter import METHODS
 _OF_METHODS = """prompter projection-std plain-projection stopper-weight freeze-prompter
 random-prompter uniform-prompts clip-apart hide-context""".split()
 _OF_ORACLE = ["reader", "cite", "swap-names", "extra-questions", "extra data"]
-_FREE = ["train-seed", "max-steps", "dtype", "steps"]  # A copy serves whatever values these have.
+_RECORDED = ["train-seed", "max-steps"]  # A variant notes the values that its copies had.
+_FREE = [*_RECORDED, "dtype", "steps"]  # A copy serves whatever values these have.
 
 
 def _recipe_flags(names: Iterable[str]) -> list[str]:
@@ -63,7 +64,7 @@ def settings_to_go_on(old: Run, settings: Settings, given: Values, ignore_edits:
             f"same PLM, pass --from {old.path} --out NEW. To train all anew, choose another --out. "
             "If the change bears on no result, pass --ignore-edits."
         )
-    old.note_edits([*old.trained, *old.unfinished()], files)
+    old.note_edits(old.started(), files)
     old.keeps_defaults |= bool(files)
     if old.retired and "enhance" not in old.trained:  # See `migrate.take_up_enhancement`.
         recipes = old.settings.recipes | {"enhance": settings.recipes["enhance"]}
@@ -78,7 +79,7 @@ def settings_to_go_on(old: Run, settings: Settings, given: Values, ignore_edits:
 
 def go_on(old: Run, new: Run) -> Run:
     """Add the command to the old run. Only what belongs to an unstarted training may differ."""
-    then, now, names = old.settings, new.settings, [*old.trained, *old.unfinished()]
+    then, now, names = old.settings, new.settings, old.started()
     started = {"reader" if name.startswith("reader-") else name for name in names}
     in_use = {o for row in map(Row, names) if row.family in METHODS for o in row.method.options}
     unused = [*map(flag, now.options.keys() - in_use), *_recipe_flags(now.recipes.keys() - started)]
@@ -118,7 +119,7 @@ def borrow(base: Run, run: Run, methods: list[Row], args: argparse.Namespace) ->
         base.require(name)
     run.borrowed, run.retired = names, base.retired
     run.trained = {n: base.trained[n] for n in names}
-    run.borrowed_with = base.borrowed_with or {key: base.values()[key] for key in _FREE[:2]}
+    run.borrowed_with = base.borrowed_with or {key: base.values()[key] for key in _RECORDED}
     run.predates = {name: base.predates[name] for name in names if name in base.predates}
     run.note_edits(names, edits)
     before = f", trained before the edits to {', '.join(edits)}" * bool(edits)
