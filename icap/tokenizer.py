@@ -1,8 +1,4 @@
-"""Text to token ids and back. Special tokens are only ever added as ids, so text stays text.
-
-A tokenizer is described here as the JSON of `tokenizer.json`, version 1.0. Every release of the
-`tokenizers` library reads that, while their Python classes and what they write differ.
-"""
+"""Text to token ids and back. Special tokens are only ever added as ids, so text stays text."""
 
 import json
 from collections.abc import Iterable
@@ -11,10 +7,11 @@ from typing import Any
 
 import regex
 import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from data import Cloze, Context
 from icap.errors import UserError
-from icap.files import read_json, read_text, write_json, write_text
+from icap.files import read_json, write_json, write_text
 from icap.hub import find
 from icap.text import listed
 
@@ -37,30 +34,19 @@ _FOR_TRANSFORMERS: dict[str, Any] = {
 
 
 class Tokenizer:
-    def __init__(self, backend: Any, description: str | None = None) -> None:
-        self._description = description or backend.to_str()
-        self._options = {"add_special_tokens": False}
-        # With encode_special_tokens, "</s>" in a text is four characters and not a token.
-        if hasattr(backend, "compile"):  # This is tokenizers 1.0 or later.
-            backend.truncation = backend.padding = None
-            backend = backend.compile()
-            self._options["encode_special_tokens"] = True
-            added = backend.added_tokens
-        else:
-            backend.no_truncation()
-            backend.no_padding()
-            backend.encode_special_tokens = True
-            added = backend.get_added_tokens_decoder()
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        backend.no_truncation()
+        backend.no_padding()
         self.backend = backend
         self.size: int = max(backend.get_vocab().values()) + 1
-        ids = {token.content: i for i, token in added.items()}
+        ids = {token.content: i for i, token in backend.get_added_tokens_decoder().items()}
         bert = "[CLS]" in ids
-        bos, _, eos, unknown, mask = _BERT_SPECIALS if bert else SPECIALS
+        bos, _, eos, unknown, mask = specials = _BERT_SPECIALS if bert else SPECIALS
         if not {bos, eos, mask} <= set(ids):
             raise UserError(f"the tokenizer lacks one of the special tokens {bos} {eos} {mask}")
         self.bos, self.eos, self.mask = ids[bos], ids[eos], ids[mask]
         self._unknown = ids.get(unknown)
-        self._specials = dict(zip(_ROLES, _BERT_SPECIALS if bert else SPECIALS, strict=True))
+        self._roles = {role: own for role, own in zip(_ROLES, specials, strict=True) if own in ids}
         self.separator = [self.eos] if bert else [self.eos, self.eos]
         self._seen: dict[str, list[int]] = {}
         self._spellings: dict[str, str] = {}
@@ -68,22 +54,15 @@ class Tokenizer:
     @staticmethod
     def load(name: str | Path) -> "Tokenizer":
         path = find(name, "tokenizer.json", "vocab.json", "vocab.txt", beside=_SETTINGS)
-        description = read_text(path)
+        merges = find(name, "merges.txt") if path.name == "vocab.json" else None
         try:
-            if path.name == "vocab.json":
-                description = _byte_pairs(path, find(name, "merges.txt"))
-            elif path.name == "vocab.txt":
-                description = _word_pieces(path, description)
-            backend = tokenizers.Tokenizer.from_str(description)
-        except UserError:
-            raise
+            backend = _read_backend(path, merges)
         except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"{path} is damaged ({error}). Restore it.") from None
-        tokenizer = Tokenizer(backend, description)
         if path.name != "tokenizer.json":  # That file holds its own added tokens.
-            _refuse_added_tokens(path, tokenizer.backend.get_vocab())
-        if (spellings := path.with_name("spellings.json")).exists():
-            tokenizer._spellings = read_json(spellings)
+            _refuse_added_tokens(path, backend.get_vocab())
+        tokenizer = Tokenizer(backend)
+        tokenizer._spellings = _beside(path, "spellings.json")
         return tokenizer
 
     @staticmethod
@@ -93,38 +72,25 @@ class Tokenizer:
         texts = listed(texts, "the texts")
         words = {word for text in texts if text.strip() for word in split(" " + text.lstrip())}
         vocabulary = {word: i for i, word in enumerate(SPECIALS + sorted(words))}
-        strip = {"type": "Strip", "strip_left": True, "strip_right": False}
-        prepend = {"type": "Prepend", "prepend": " "}
-        unprepend = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
-        pattern = {"pattern": {"Regex": WORD}, "behavior": "Isolated", "invert": False}
-        description = _describe(
-            {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"},
-            normalizer={"type": "Sequence", "normalizers": [strip, prepend]},
-            pre_tokenizer={"type": "Split", **pattern},
-            decoder={"type": "Sequence", "decoders": [{"type": "Fuse"}, unprepend]},
-        )
-        return Tokenizer(tokenizers.Tokenizer.from_str(description), description)
-
-    def __getstate__(self) -> tuple[str, dict[str, str]]:
-        """Pickle the description, because not every release of `tokenizers` can pickle its own."""
-        return self._description, self._spellings
-
-    def __setstate__(self, state: tuple[str, dict[str, str]]) -> None:
-        Tokenizer.__init__(self, tokenizers.Tokenizer.from_str(state[0]), state[0])
-        self._spellings = state[1]
+        backend = tokenizers.Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+        backend.add_special_tokens(SPECIALS)
+        # The first word gets a space before it, like every other, and decoding takes that away.
+        strip, prepend = normalizers.Strip(right=False), normalizers.Prepend(" ")
+        backend.normalizer = normalizers.Sequence([strip, prepend])
+        backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(WORD), "isolated")
+        backend.decoder = decoders.Sequence([decoders.Fuse(), decoders.Strip(" ", left=1)])
+        return Tokenizer(backend)
 
     def save(self, folder: str | Path) -> None:
         """Write the files with which `transformers.AutoTokenizer` encodes a text as `join` does."""
-        folder, description = Path(folder), json.loads(self._description)
-        specials = self._specials
-        ends = {"cls": [specials["bos_token"], self.bos], "sep": [specials["eos_token"], self.eos]}
-        if not description.get("post_processor"):
+        folder, description, roles = Path(folder), json.loads(self.backend.to_str()), self._roles
+        ends = {"sep": [roles["eos_token"], self.eos], "cls": [roles["bos_token"], self.bos]}
+        if not description["post_processor"]:
             description["post_processor"] = {"type": "BertProcessing", **ends}
-        added = {token["content"]: token for token in description["added_tokens"]}
-        added[specials["mask_token"]]["lstrip"] = True
+        for token in description["added_tokens"]:
+            token["lstrip"] |= token["id"] == self.mask
         write_text(folder / "tokenizer.json", json.dumps(description, ensure_ascii=False))
-        config = {role: token for role, token in specials.items() if token in added}
-        write_json(folder / "tokenizer_config.json", config | _FOR_TRANSFORMERS)
+        write_json(folder / "tokenizer_config.json", roles | _FOR_TRANSFORMERS)
         if self._spellings:
             write_json(folder / "spellings.json", self._spellings)
         else:
@@ -133,10 +99,12 @@ class Tokenizer:
     @property
     def has_whole_words(self) -> bool:
         """Whether each token is a whole word, so that a new word cannot be spelt."""
-        return json.loads(self._description)["model"].get("type") == "WordLevel"
+        return isinstance(self.backend.model, models.WordLevel)
 
     def _encode(self, text: str) -> list[int]:
-        return self.backend.encode(text, **self._options).ids
+        # This keeps "</s>" in a text four characters. It is set here, as a pickle would lose it.
+        self.backend.encode_special_tokens = True
+        return self.backend.encode(text, add_special_tokens=False).ids
 
     def encode(self, text: str) -> list[int]:
         """Return the text's token ids. The list is cached, so do not change it."""
@@ -201,53 +169,32 @@ class Tokenizer:
         return [word for word, own in words if any(ids[i] == self._unknown for i in own)]
 
 
-def _describe(model: dict[str, Any], **steps: object) -> str:
-    """Return the text of a tokenizer.json for this model and these processing steps."""
-    options = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    specials = _BERT_SPECIALS if model["type"] == "WordPiece" else SPECIALS
-    added = [
-        {"id": i, "content": token, **options, "special": True}
-        for token, i in model["vocab"].items()
-        if token in specials
-    ]
-    description = {"version": "1.0", "added_tokens": added, **steps, "model": model}
-    return json.dumps(description, ensure_ascii=False)
-
-
-def _options(path: Path, filename: str = "tokenizer_config.json") -> dict[str, Any]:
+def _beside(path: Path, filename: str = "tokenizer_config.json") -> dict[str, Any]:
+    """Read a JSON file that a tokenizer's folder may lack."""
     return read_json(path.with_name(filename)) if path.with_name(filename).exists() else {}
+
+
+def _read_backend(path: Path, merges: Path | None) -> tokenizers.Tokenizer:
+    """Read a tokenizer.json, or BERT's vocab.txt, or BART's vocab.json with its merges."""
+    if path.name == "vocab.txt":
+        lowercase = _beside(path).get("do_lower_case", True)
+        bert = tokenizers.BertWordPieceTokenizer(str(path), lowercase=lowercase)
+        return tokenizers.Tokenizer.from_str(bert.to_str())
+    if not merges:
+        return tokenizers.Tokenizer.from_file(str(path))
+    backend = tokenizers.Tokenizer(models.BPE.from_file(str(path), str(merges)))
+    backend.add_special_tokens([own for own in SPECIALS if backend.token_to_id(own) is not None])
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(_beside(path).get("add_prefix_space", False))
+    backend.decoder = decoders.ByteLevel()
+    return backend
 
 
 def _refuse_added_tokens(path: Path, vocabulary: dict[str, int]) -> None:
     """Without the tokens that were added to a vocabulary, our ids would not be the model's."""
-    listed_too = _options(path).get("added_tokens_decoder", {}).values()
-    added = [*_options(path, "added_tokens.json"), *(token["content"] for token in listed_too)]
+    listed_too = _beside(path).get("added_tokens_decoder", {}).values()
+    added = [*_beside(path, "added_tokens.json"), *(token["content"] for token in listed_too)]
     if lacking := [token for token in added if token not in vocabulary]:
         raise UserError(
             f"{path} lacks the model's added tokens, such as {lacking[0]}. Save the model with a "
             "fast tokenizer, which writes them into tokenizer.json."
         )
-
-
-def _byte_pairs(path: Path, merges_path: Path) -> str:
-    """Describe BART's and RoBERTa's tokenizer, from vocab.json and merges.txt."""
-    lines = read_text(merges_path).split("\n")
-    merges = [line for line in lines if line.strip() and not line.startswith("#version")]
-    space = _options(path).get("add_prefix_space", False)
-    as_bytes = {"type": "ByteLevel", "add_prefix_space": space, "trim_offsets": True}
-    model = {"type": "BPE", "vocab": read_json(path), "merges": merges}
-    return _describe(model, pre_tokenizer=as_bytes, decoder=as_bytes)
-
-
-def _word_pieces(path: Path, text: str) -> str:
-    """Describe BERT's tokenizer, from vocab.txt."""
-    vocabulary = {line.rstrip(): i for i, line in enumerate(text.rstrip("\n").split("\n"))}
-    pieces = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
-    lowercase = _options(path).get("do_lower_case", True)
-    cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None}
-    return _describe(
-        {"type": "WordPiece", "vocab": vocabulary, "unk_token": "[UNK]", **pieces},
-        normalizer={"type": "BertNormalizer", "lowercase": lowercase, **cleaning},
-        pre_tokenizer={"type": "BertPreTokenizer"},
-        decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
-    )

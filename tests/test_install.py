@@ -34,7 +34,7 @@ def install(folder, *requirements):
 @pytest.mark.full
 def test_the_newest_and_the_oldest_dependencies_train_and_open_each_others_runs(tmp_path_factory):
     listed = re.search(r"(?s)\ndependencies = \[(.*?)]", (ROOT / "pyproject.toml").read_text())[1]
-    bounds = [f"{name}=={least}" for name, least in re.findall(r'"(.+)>=(.+)"', listed)]
+    bounds = [f"{name}=={least}" for name, least in re.findall(r'"(.+)>=([\d.]+)', listed)]
     oldest = [bound for bound in bounds if not bound.startswith("torch")]
     here = tmp_path_factory.mktemp("work")
     ends = {
