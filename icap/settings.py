@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from icap.errors import UserError
+from icap.text import tidy
 
 SCRATCH = "scratch"  # A model of this name has random weights and one token for each word.
 # The authors' files are worded by their template, so do not edit it. Pass --template instead.
 AUTHORS_TEMPLATE = "{object} is {relation} of {subject}"
 SUBJECT_FIRST = "{relation} of {subject} is {object}"
+MOST_STEPS = 512  # No model here could read a chain of more facts.
 
 
 @dataclass(frozen=True)
@@ -28,48 +30,54 @@ class Recipe:
         return min(steps, most or steps)
 
 
+def _flag(default: Any, text: str, **how: Any) -> Any:
+    """Declare a setting and its flag's help. `how` may have `choices`, `least` or `below`."""
+    return field(default=default, metadata={"text": text, **how})
+
+
 @dataclass(frozen=True)
 class Settings:
-    """All that decides a run's results. `train.py --help-all` explains each field's flag."""
+    """All that decides a run's results. The fields with no help have their flags in `train.py`."""
 
     # The command passes these to `load_dataset`. From Python, pass them there yourself.
     dataset: str = "world"
     seed: int = 0
     sizes: tuple[int, int, int] = (0, 0, 0)
-    template: str = AUTHORS_TEMPLATE
-    extra_questions: int = 0
+    template: str = _flag(AUTHORS_TEMPLATE, "the wording of a triple", type=tidy)
+    extra_questions: int = _flag(0, "give the pointer and the oracle this many more")
     # The models.
     preset: str = "tiny"
     plm: str = SCRATCH
-    reader: str = SCRATCH
-    prompter: str = SCRATCH
-    width: int = 96
-    heads: int = 4
-    layers: int = 2
+    reader: str = _flag(SCRATCH, "the BART that answers (default: the same as --plm)")
+    prompter: str = _flag(SCRATCH, "the RoBERTa or BERT that writes the prompts")
+    width: int = _flag(96, "the width of models from scratch", least=1)
+    heads: int = _flag(4, "their number of attention heads", least=1)
+    layers: int = _flag(2, "their number of layers in an encoder or a decoder", least=1)
     # Every training. There is a recipe for "enhance", each method, "qa", "oracle" and "reader".
     recipes: dict[str, Recipe] = field(default_factory=dict)
     train_seed: int | None = None
-    max_steps: int = 0
-    dropout: float = 0.0
-    freeze_embeddings: bool = False
+    max_steps: int = _flag(0, "stop each training after this many updates", least=1)
+    dropout: float = _flag(0.0, "the dropout rate of whatever is trained", below=1)
+    freeze_embeddings: bool = _flag(False, "never train token embeddings")
     # Enhancement.
-    enhance: bool = True
-    mask: str = "object"
-    filler: bool = True
-    scatter: bool = False
-    control: str | None = None
+    enhance: bool = _flag(True, "make the PLM memorise the facts first")
+    mask: str = _flag("object", "what enhancement masks", choices=["object", "all", "items"])
+    filler: bool = _flag(True, "in enhancement, bury each cloze in random words")
+    scatter: bool = _flag(False, "enhance as suits a pretrained PLM, in place of --filler")
+    control: str | None = _flag(None, "reset the PLM", choices=["random-model", "random-embedding"])
     # The methods and the readers. `options` holds what methods declare in `Method.options`.
-    steps: int = 0
-    projection_std: float = 0.002  # It is small, so the first prompts hardly disturb the PLM.
-    plain_projection: bool = False
-    stopper_weight: float = 0.1
-    freeze_prompter: bool = False
-    random_prompter: bool = False
-    uniform_prompts: bool = False
-    clip_apart: bool = False
-    hide_context: bool = False
-    swap_names: bool = False
-    cite: bool = False
+    steps: int = _flag(0, "recall this many facts in a chain", least=1, below=MOST_STEPS + 1)
+    # The spread is small, so that the first prompts hardly disturb the PLM.
+    projection_std: float = _flag(0.002, "the spread of the projection's initial weights")
+    plain_projection: bool = _flag(False, "use PyTorch's default linear layer as the projection")
+    stopper_weight: float = _flag(0.1, "the weight of the stopper's loss (0: no stopper)")
+    freeze_prompter: bool = _flag(False, "train only the slots, projection and stopper")
+    random_prompter: bool = _flag(False, "keep the prompter's shape but not its weights")
+    uniform_prompts: bool = _flag(False, "start Prompt-Tuning from noise, not from words")
+    clip_apart: bool = _flag(False, "clip the projection and the stopper separately")
+    hide_context: bool = _flag(False, "hide the context from the PLM in half of iCAP's training")
+    swap_names: bool = _flag(False, "vary the names that models would learn by heart")
+    cite: bool = _flag(False, "let readers say what decides a choice between names")
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -140,10 +148,7 @@ SMALL = Settings(
 # With --no-scatter, enhancement trains the encoder too, so it takes a lower rate.
 PLAIN_ENHANCEMENT = Recipe(2e-4, 11, 16)
 SMALL_SLICE = (200, 40, 100)  # This slices the paper's datasets. A user's own is used whole.
-
-_POINTER = replace(
-    SMALL, preset="pointer", recipes=SMALL.recipes | {"oracle": Recipe(1e-4, 1, 8, min_steps=100)}
-)
+_POINTER_RECIPES = SMALL.recipes | {"oracle": Recipe(1e-4, 1, 8, min_steps=100)}
 
 PAPER = Settings(
     preset="paper",
@@ -157,33 +162,16 @@ PAPER = Settings(
     plain_projection=True,
     clip_apart=True,
 )
-# These values come from the authors' job scripts. They have none for Prefix-Tuning, so it takes
-# Prompt-Tuning's values. We chose those for "reader", and the batch size for "qa" except on LoT.
-# LoT has no "oracle", because a rule reads its chains.
-PAPER_RECIPES = {
-    "2wiki": {
-        "enhance": Recipe(5e-5, 30, 64),
-        "icap": Recipe(8e-5, 70, 32, (30, 30)),
-        "prompt": Recipe(8e-3, 70, 32, (80, 80)),
-        "finetune": Recipe(4e-5, 40, 32),
-        "qa": Recipe(4e-5, 40, 32),
-        "oracle": Recipe(4e-5, 10, 32),
-    },
-    "r4c": {
-        "enhance": Recipe(8e-5, 100, 256),
-        "icap": Recipe(8e-5, 40, 32, (30, 30)),
-        "prompt": Recipe(4e-3, 40, 32, (60, 60)),
-        "finetune": Recipe(4e-5, 40, 32),
-        "qa": Recipe(4e-5, 40, 32),
-        "oracle": Recipe(4e-5, 20, 32),
-    },
-    "lot": {
-        "enhance": Recipe(8e-5, 150, 192),
-        "icap": Recipe(8e-5, 50, 128, (60, 60)),
-        "prompt": Recipe(4e-3, 50, 128, (80, 80)),
-        "finetune": Recipe(4e-5, 30, 128),
-        "qa": Recipe(8e-5, 30, 8),
-    },
+PAPER_DATASETS = ("2wiki", "r4c", "lot")
+# These are the recipes of the authors' job scripts, with a column for each of those datasets. We
+# chose the batch size for "qa" except on LoT. LoT's "oracle" is unused, as a rule reads its chains.
+_AUTHORS_RECIPES: dict[str, list[Any]] = {
+    "enhance": [(5e-5, 30, 64), (8e-5, 100, 256), (8e-5, 150, 192)],
+    "icap": [(8e-5, 70, 32, (30, 30)), (8e-5, 40, 32, (30, 30)), (8e-5, 50, 128, (60, 60))],
+    "prompt": [(8e-3, 70, 32, (80, 80)), (4e-3, 40, 32, (60, 60)), (4e-3, 50, 128, (80, 80))],
+    "finetune": [(4e-5, 40, 32), (4e-5, 40, 32), (4e-5, 30, 128)],
+    "qa": [(4e-5, 40, 32), (4e-5, 40, 32), (8e-5, 30, 8)],
+    "oracle": [(4e-5, 10, 32), (4e-5, 20, 32), (4e-5, 10, 32)],
 }
 MICRO_BATCH = {"tiny": 256, "small": 64, "paper": 32, "pointer": 64}
 
@@ -192,14 +180,14 @@ def preset(name: str, dataset: str) -> Settings:
     """Return the settings of the preset `name` for this dataset."""
     if name == "tiny":
         return TINY if dataset == "world" else _TINY_ON_REAL_NAMES
-    if name in ("small", "pointer"):
-        settings = SMALL if name == "small" else _POINTER
-        if dataset in PAPER_RECIPES:
-            settings = replace(settings, sizes=SMALL_SLICE)
-        if (name, dataset) == ("pointer", "2wiki"):
-            settings = replace(settings, extra_questions=1500)
-        return settings
-    recipes = PAPER_RECIPES["2wiki"] | PAPER_RECIPES.get(dataset, {})
+    small = replace(SMALL, sizes=SMALL_SLICE) if dataset in PAPER_DATASETS else SMALL
+    if name == "small":
+        return small
+    if name == "pointer":
+        extra = 1500 if dataset == "2wiki" else 0
+        return replace(small, preset=name, recipes=_POINTER_RECIPES, extra_questions=extra)
+    column = PAPER_DATASETS.index(dataset) if dataset in PAPER_DATASETS else 0
+    recipes = {training: Recipe(*row[column]) for training, row in _AUTHORS_RECIPES.items()}
+    # The authors have no script for these three, so we chose their recipes.
     ours = {"prefix": recipes["prompt"], "reader": recipes["oracle"]}
-    ours["pointer"] = SMALL.recipes["pointer"]
-    return replace(PAPER, recipes=recipes | ours)
+    return replace(PAPER, recipes=recipes | ours | {"pointer": SMALL.recipes["pointer"]})

@@ -4,36 +4,20 @@ import argparse
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from data import Template
-from icap.corpora.records import MOST_STEPS
 from icap.errors import UserError, explained
 from icap.rows import Row, method_names
 from icap.runs.changes import Values, changed, flag, flat
 from icap.settings import MICRO_BATCH, PLAIN_ENHANCEMENT, Settings, preset
-from icap.text import tidy
 from prompter import METHODS
 
 STAGES = ("enhance", "prompt", "recall", "read")
 RECIPE_PARTS = ("lr", "epochs", "batch", "lengths", "min-steps")
 _MOST_PARAMETERS = 2_000_000_000  # A larger BART from scratch is refused.
-_SWITCHES = {
-    "freeze-embeddings": "never train token embeddings",
-    "enhance": "make the PLM memorise the facts first",
-    "filler": "in enhancement, bury each cloze in random words",
-    "scatter": "enhance as suits a pretrained PLM, in place of --filler",
-    "plain-projection": "use PyTorch's default linear layer for iCAP's projection",
-    "hide-context": "hide the context from the PLM in half of iCAP's training",
-    "uniform-prompts": "start Prompt-Tuning from noise, not from words",
-    "clip-apart": "clip the projection and the stopper separately",
-    "freeze-prompter": "train only the slots, projection and stopper",
-    "random-prompter": "keep the prompter's shape but not its weights",
-    "swap-names": "vary the names that models would learn by heart",
-    "cite": "let readers say what decides a choice between names",
-}
 _RECIPES = """--NAME-lr X             the peak learning rate
 --NAME-epochs N         the number of epochs
 --NAME-min-steps N      the least number of updates, however small the data
@@ -78,26 +62,12 @@ def parse_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> argp
     add("ignore-edits", "go on with a run although the source has changed", action="store_true")
     add("json", "print JSON in place of a table", action="store_true")
     add("data-dir", "keep the paper's datasets here (default: data)", type=Path)
-    add("template", "word triples so, with {subject}, {relation} and {object}", type=tidy)
-    add("extra-questions", "give the pointer and the oracle N more", type=COUNT, metavar="N")
     add("max-examples", "keep at most N questions of a split", type=POSITIVE, metavar="N")
-    add("max-steps", "stop each training after N updates", type=POSITIVE, metavar="N")
-    add("reader", "the BART that answers (default: the same as --plm)")
-    add("prompter", "the RoBERTa or BERT that writes the prompts")
-    add("width", "the width of models from scratch", type=POSITIVE)
-    add("heads", "their number of attention heads", type=POSITIVE)
-    add("layers", "their number of layers in an encoder or a decoder", type=POSITIVE)
-    add("dropout", "the dropout rate of whatever is trained", type=number(float, 0, 1))
-    add("mask", "which elements enhancement masks", choices=["object", "all", "items"])
-    add("control", "reset the enhanced PLM", choices=["random-model", "random-embedding"])
-    add("steps", "recall this many facts in a chain", type=number(int, 1, MOST_STEPS + 1))
-    add("projection-std", "the spread of the projection's initial weights", type=REAL)
-    add("stopper-weight", "the weight of the stopper's loss (0: no stopper)", type=REAL)
-    for name, text in _SWITCHES.items():
-        add(name, text, action=argparse.BooleanOptionalAction)
     add("dtype", "default: suits the device", choices=DTYPES)
     add("compile", "train with torch.compile", action="store_true")
     add("checkpoint-seconds", "save this often (default: 180, or less often)", type=REAL)
+    for setting in (own for own in fields(Settings) if own.metadata):
+        add(flag(setting.name), **_parsing(setting.default, **setting.metadata))
     for name in _trainings():
         for part, kind in (("lr", REAL), ("epochs", POSITIVE), ("batch", POSITIVE)):
             add(flag(name, part), type=kind)
@@ -109,10 +79,17 @@ def parse_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> argp
             raise UserError(f"a method has the option {name}, but that name is taken. Rename it.")
         if not isinstance(default, int | float | str):
             raise UserError(f"the default of the option {name} must be a number, text or a bool")
-        switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-        how = switch if isinstance(default, bool) else {"type": type(default)}
-        add(flag(name), f"a method's own option (default: {default})".replace("%", "%%"), **how)
+        text = f"a method's own option (default: {default})".replace("%", "%%")
+        add(flag(name), **_parsing(default, text=text, least=-math.inf))
     return parser.parse_args(argv)
+
+
+def _parsing(default: object, least: float = 0, below: float = 2**63, **how: Any) -> dict[str, Any]:
+    """Tell argparse how to read a value of the same type as `default`."""
+    if isinstance(default, bool):
+        return how | {"action": argparse.BooleanOptionalAction}
+    is_number = isinstance(default, int | float)
+    return how | {"type": number(type(default), least, below)} if is_number else how
 
 
 def _trainings() -> list[str]:
