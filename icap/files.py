@@ -10,8 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from icap.errors import UserError
 
 
@@ -35,9 +33,9 @@ def read_lines(path: Path) -> dict[str, str]:
     return lines
 
 
-def parse_json(text: str, path: Path, line: int = 1, **options: Any) -> Any:
+def parse_json(text: str, path: Path, line: int = 1, numbers: type | None = None) -> Any:
     try:
-        return json.loads(text, **options)
+        return json.loads(text, parse_int=numbers, parse_float=numbers)
     except json.JSONDecodeError as error:
         where = f"{path}, line {line + error.lineno - 1}"
         raise UserError(f"{where}: bad JSON at column {error.colno}: {error.msg}") from None
@@ -50,39 +48,34 @@ def read_json(path: Path) -> Any:
     return parse_json(read_text(path), path)
 
 
-def read_rows(path: Path, **options: Any) -> list[tuple[str, dict[str, Any]]]:
-    """Read a user's JSON Lines or JSON array. Keys are lower-cased, and numbers stay as text."""
-    options = {"parse_int": str, "parse_float": str} | options
+def read_rows(path: Path, *keys: str) -> list[tuple[str, dict[str, Any]]]:
+    """Read JSON Lines or a JSON array of records that have these keys, each with its place.
+
+    Keys are lower-cased, and numbers stay as text.
+    """
     text = read_text(path)
     if re.match(r'\s*{\s*(\n|"[^"]*"\s*:\s*[\[{]\s*\n)', text):  # The object spans lines.
-        keys = ", ".join(list(parse_json(text, path))[:12])
-        raise UserError(f"{path} is one JSON object, with the keys {keys}, not a list of records")
+        found = ", ".join(list(parse_json(text, path))[:12])
+        raise UserError(f"{path} is one JSON object, with the keys {found}, not a list of records")
     if text.lstrip().startswith("["):
-        records = enumerate(parse_json(text, path, **options), 1)
+        records = enumerate(parse_json(text, path, numbers=str), 1)
         rows = [(f"{path}, record {number}", record) for number, record in records]
     else:
         lines = ((n, line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip())
-        rows = [(f"{path}, line {n}", parse_json(line, path, n, **options)) for n, line in lines]
-    return [(origin, _lower_keys(origin, record)) for origin, record in rows]
+        rows = [(f"{path}, line {n}", parse_json(line, path, n, str)) for n, line in lines]
+    return [(origin, _record(origin, record, keys)) for origin, record in rows]
 
 
-def require_keys(origin: str, record: dict[str, Any], what: str, *keys: str) -> None:
-    """Refuse a record in another layout, and say what was found and what is needed."""
-    if missing := [key for key in keys if key not in record]:
-        found = ", ".join(list(record)[:12])
-        raise UserError(
-            f'{origin}: the key "{missing[0]}" is missing. This record has {found}, but '
-            f"each record of {what} has {', '.join(keys)}."
-        )
-
-
-def _lower_keys(origin: str, record: object) -> dict[str, Any]:
+def _record(origin: str, record: object, keys: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise UserError(f"{origin}: each record must be one JSON object")
     lowered: dict[str, Any] = {}
     for key, value in record.items():
         if lowered.setdefault(key.strip().lower(), value) not in [value]:
             raise UserError(f'{origin}: the key "{key}" comes twice, in different letter case')
+    if missing := [key for key in keys if key not in lowered]:
+        layouts = f"It has {', '.join(list(lowered)[:12])}, but it needs {', '.join(keys)}."
+        raise UserError(f'{origin}: the key "{missing[0]}" is missing from the record. {layouts}')
     return lowered
 
 
@@ -104,7 +97,7 @@ def atomic(path: Path) -> Iterator[Path]:
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
-    except (OSError, RuntimeError, SafetensorError) as error:  # Tensor writers raise these too.
+    except (OSError, RuntimeError) as error:
         cause: BaseException = error
         while not isinstance(cause, OSError) and cause.__context__:  # torch.save wraps the cause.
             cause = cause.__context__

@@ -73,9 +73,14 @@ def test_2wiki_from_the_hub_and_a_row_with_no_evidence(tmp_path, capsys):
     assert example.facts == ("o is r of s",) and "dropped 1 of 2" in capsys.readouterr().err
 
 
-def test_hotpot_may_say_id(tmp_path):
-    (tmp_path / "in").write_text('{"id": "7", "question": "q", "answer": "a"}')
-    assert published.hotpot_questions([tmp_path / "in"]) == {"7": {"question": "q", "answer": "a"}}
+def test_hotpot_may_say_id_and_must_have_each_question(tmp_path):
+    (hotpot := tmp_path / "hotpot").write_text('{"id": 7, "question": "q", "answer": "a"}')
+    (path := tmp_path / "in").write_text('{"7": [[["title", 0, ["s", "is", "o"]]]]}')
+    assert published.r4c_rows(path, [hotpot]) == [
+        {"question": "q", "answer": "a", "facts": ["s is o"]}
+    ]
+    path.write_text('{"8": []}')
+    assert "question 8 is in none" in refusal(converted, tmp_path, "r4c", path, "--hotpot", hotpot)
 
 
 def test_a_closed_pipe_loses_no_file_and_gives_no_traceback(tmp_path):
@@ -89,7 +94,7 @@ def test_files_that_cannot_be_converted_say_why(tmp_path):
     path = tmp_path / "test.json"
     path.write_text('[{"question": "q", "answer": "", "evidences": []}]')
     assert "official test file has none" in refusal(converted, tmp_path, "2wiki", path)
-    assert "each record of LoT has phrase" in refusal(converted, tmp_path, "lot", path)
+    assert "it needs phrase" in refusal(converted, tmp_path, "lot", path)
 
 
 @pytest.mark.parametrize(

@@ -2,90 +2,62 @@
 
 import json
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from icap.corpora.records import parse_example
 from icap.errors import UserError, tell
-from icap.files import read_json, read_rows, require_keys
+from icap.files import read_json, read_rows
 
 Record = dict[str, Any]
+_NO_TEST = "2Wiki's official test file has none, so the paper halves the dev file: pass it as --dev"
 
 
-@contextmanager
-def _expecting(kind: str, origin: str) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-        raise UserError(f"{origin}: not in the format of {kind}: {cause}") from None
-
-
-def _records(path: Path, kind: str, *keys: str) -> list[tuple[str, Record]]:
-    records = read_rows(path, parse_int=int)
+def _converted(path: Path, records: list[Any], row_of: Callable[[Any], Record]) -> list[Record]:
+    """Convert each (place, record). Those that give no facts are dropped and counted."""
+    rows = []
     for origin, record in records:
-        require_keys(origin, record, kind, *keys)
-    return records
-
-
-def _checked(origin: str, row: Record) -> Record:
-    """Refuse now what training would refuse later, so that the message names the original."""
-    parse_example(origin, json.loads(json.dumps(row), parse_int=str, parse_float=str))
-    return row
+        try:
+            row = row_of(record)
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+            raise UserError(f"{origin} is not in the published format: {cause}") from None
+        if row["facts"]:
+            parse_example(origin, row)  # This refuses now what training would refuse later.
+            rows.append(row)
+    if records and not rows:
+        raise UserError(f"{path} has no chain of facts. {_NO_TEST}.")
+    if dropped := len(records) - len(rows):
+        tell(f"{path}: dropped {dropped} of {len(records)} rows that have no chain of facts")
+    return rows
 
 
 def wiki_rows(path: Path) -> list[Record]:
-    rows, records = [], _records(path, "2Wiki", "question", "evidences", "answer")
-    for origin, record in records:
-        with _expecting("2Wiki", origin):
-            question, facts = record["question"], record["evidences"]
-            if facts and isinstance(facts, str):  # The Hugging Face hub exports it so.
-                facts = json.loads(facts, parse_float=str)
-            if not facts:
-                continue
-            row = {"question": question, "facts": facts, "answer": record["answer"]}
-        rows.append(_checked(origin, row))
-    if records and not rows:
-        raise UserError(
-            f"{path} has no evidence. 2Wiki's official test file has none, so the paper "
-            "splits the dev file in two: pass that file as --dev."
-        )
-    _tell_dropped(path, len(rows), len(records), "have no evidence")
-    return rows
+    def row_of(record: Record) -> Record:
+        facts = record["evidences"]
+        if facts and isinstance(facts, str):  # The Hugging Face hub exports it so.
+            facts = json.loads(facts, parse_int=str, parse_float=str)
+        return {"question": record["question"], "facts": facts, "answer": record["answer"]}
+
+    return _converted(path, read_rows(path, "question", "evidences", "answer"), row_of)
 
 
-def _tell_dropped(path: Path, kept: int, total: int, cause: str) -> None:
-    if kept < total:
-        tell(f"{path}: dropped {total - kept} of {total} rows that {cause}")
-
-
-def r4c_rows(path: Path, hotpot: dict[str, Record]) -> list[Record]:
+def r4c_rows(path: Path, hotpot: list[Path]) -> list[Record]:
     """Take the first of each question's three derivations, as sentences."""
-    rows = []
-    with _expecting("R4C", str(path)):
-        derivations = read_json(path).items()
-    for key, versions in derivations:
-        origin = f"{path}, question {key}"
-        if key not in hotpot:
-            raise UserError(f"{origin} is in none of the --hotpot files")
-        with _expecting("R4C", origin):
-            facts = [" ".join(triple).strip() for _, _, triple in (versions or [[]])[0]]
-        rows += [_checked(origin, hotpot[key] | {"facts": facts})] if facts else []
-    _tell_dropped(path, len(rows), len(derivations), "have no derivation")
-    return rows
+    records = (record for own in hotpot for _, record in read_rows(own, "question", "answer"))
+    questions = {str(record.get("_id", record.get("id"))): record for record in records}
+    if not isinstance(derivations := read_json(path), dict):
+        raise UserError(f"{path} is not one object with a key for each question, as R4C is")
+    if lacking := derivations.keys() - questions.keys():
+        raise UserError(f"{path}, question {min(lacking)} is in none of the --hotpot files")
 
+    def row_of(key: str) -> Record:
+        facts = [" ".join(triple).strip() for _, _, triple in (derivations[key] or [[]])[0]]
+        return {name: questions[key][name] for name in ("question", "answer")} | {"facts": facts}
 
-def hotpot_questions(paths: list[Path]) -> dict[str, Record]:
-    questions = {}
-    for path in paths:
-        for origin, record in _records(path, "HotpotQA", "question", "answer"):
-            with _expecting("HotpotQA", origin):
-                own = record["_id" if "_id" in record else "id"]
-                questions[own] = {key: record[key] for key in ("question", "answer")}
-    return questions
+    return _converted(path, [(f"{path}, question {key}", key) for key in derivations], row_of)
 
 
 # LoT has one wording for a property that is true, and another for one that is false.
@@ -100,32 +72,26 @@ LOT_WORDING = {
 }
 
 
-def _lot_answer(value: object) -> str:
-    if value not in (0, 1, "0", "1", "0.0", "1.0"):
-        raise ValueError(f"the answer is {value!r}, not 0 or 1")
-    return "yes" if value in (1, "1", "1.0") else "no"
+def _lot_row(record: Record) -> Record:
+    """Convert one record. Its first fact is only the subject, until `merge_hypernyms` runs."""
+    rule, fact = (record["metadata"].get(key) for key in ("implicit_rule", "property"))
+    if not rule or not fact:
+        return {"facts": []}
+    if fact["predicate"] not in LOT_WORDING:
+        raise ValueError(f"the predicate {fact['predicate']} is unknown")
+    if (truth := float(record["answer"])) not in (0, 1):
+        raise ValueError(f"the answer is {record['answer']}, not 0 or 1")
+    verb = LOT_WORDING[fact["predicate"]][fact["validity"] == "never true"]
+    return {
+        "question": record["phrase"],
+        "facts": [rule["subject"], f"A {fact['subject']} {verb} {fact['object']}."],
+        "answer": "yes" if truth else "no",
+        "lot_hypernym": rule["object"],
+    }
 
 
 def lot_rows(path: Path) -> list[Record]:
-    """Convert LoT's records. The first fact is only its subject, until `merge_hypernyms` runs."""
-    rows, records = [], _records(path, "LoT", "phrase", "metadata", "answer")
-    for origin, record in records:
-        with _expecting("LoT", origin):
-            rule, fact = (record["metadata"].get(key) for key in ("implicit_rule", "property"))
-            if not rule or not fact:
-                continue
-            if fact["predicate"] not in LOT_WORDING:
-                raise UserError(f"{origin}: the predicate {fact['predicate']} is unknown")
-            verb = LOT_WORDING[fact["predicate"]][fact["validity"] == "never true"]
-            row = {
-                "question": record["phrase"],
-                "facts": [rule["subject"], f"A {fact['subject']} {verb} {fact['object']}."],
-                "answer": _lot_answer(record["answer"]),
-                "lot_hypernym": rule["object"],
-            }
-        rows.append(_checked(origin, row))
-    _tell_dropped(path, len(rows), len(records), "lack the rule or the property")
-    return rows
+    return _converted(path, read_rows(path, "phrase", "metadata", "answer"), _lot_row)
 
 
 def merge_hypernyms(rows: list[Record]) -> None:
@@ -142,8 +108,7 @@ def published_splits(
     name: str, paths: dict[str, Path], hotpot: list[Path], train_share: float, seed: int
 ) -> dict[str, list[Record]]:
     """Convert the files in `paths`, whose keys are "train", "valid", "test" or "dev"."""
-    questions = hotpot_questions(hotpot)
-    read: Any = {"2wiki": wiki_rows, "r4c": partial(r4c_rows, hotpot=questions), "lot": lot_rows}
+    read: Any = {"2wiki": wiki_rows, "r4c": partial(r4c_rows, hotpot=hotpot), "lot": lot_rows}
     splits = {split: read[name](path) for split, path in paths.items()}
     if name == "lot":
         merge_hypernyms([row for rows in splits.values() for row in rows])

@@ -8,10 +8,10 @@ from typing import Any
 
 from data import Example, Template, Triple
 from icap.errors import UserError, warn
-from icap.files import json_lines, read_rows, read_text, require_keys, write_records
+from icap.files import json_lines, read_rows, read_text, write_records
+from icap.settings import MOST_STEPS
 from icap.text import clean_text, tidy
 
-MOST_STEPS = 512  # No model here could read a chain of more facts.
 _FILE_NAMES = {"train": "train(ing)?", "valid": "valid|validation|val|dev", "test": "test"}
 Prediction = dict[str, Any]  # The keys are "question", "recalled" and perhaps "answer".
 
@@ -22,7 +22,6 @@ def _yes_or_no(answer: object) -> object:
 
 
 def parse_example(origin: str, record: dict[str, Any]) -> Example:
-    require_keys(origin, record, "a dataset", "question", "facts", "answer")
     if not isinstance(record["facts"], list):
         raise UserError(f'{origin}: "facts" must be a list of triples or sentences')
     if not record["facts"]:
@@ -63,7 +62,7 @@ def _looks_flat(example: Example) -> bool:
 def read_examples(path: str | Path) -> list[Example]:
     if not (path := Path(path)).is_file():
         raise UserError(f"{path} is missing. A dataset has a train, a valid and a test file.")
-    examples = [parse_example(*row) for row in read_rows(path)]
+    examples = [parse_example(*row) for row in read_rows(path, "question", "facts", "answer")]
     if not examples:
         raise UserError(f"{path}, line 1: the split is empty. It needs at least one question.")
     flat = list(filter(_looks_flat, examples))
@@ -106,9 +105,7 @@ def write_splits(splits: dict[str, list[dict[str, Any]]], folder: Path) -> str:
 
 def read_predictions(path: Path, examples: list[Example]) -> list[Prediction]:
     """Read a file of predictions, and check that it has these questions in this order."""
-    records = read_rows(path)
-    for origin, record in records:
-        require_keys(origin, record, "a file of predictions", "question", "recalled")
+    records = read_rows(path, "question", "recalled")
     if len(records) != len(examples):
         raise UserError(f"{path} has {len(records)} predictions for {len(examples)} questions")
     answered = "answer" in records[0][1]
