@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from icap.text import chunks, markdown
 from icap.tokenizer import Tokenizer
 from model import Bart, Config, Encoder
 from prompter import ICap, Parts, build_parts, recall
-from scripts.peers import Peer
+from scripts.peers import peer_of
 
 Step = Callable[[Machine, list[Any]], Any]  # It does one batch, and returns the loss or the text.
 AUTHORS_PADDING = (130, 50)
@@ -51,13 +52,14 @@ def _parts(args: argparse.Namespace, dataset: data.Dataset) -> Parts:
 
 def sides(icap: ICap, steps: int, machine: Machine) -> dict[str, dict[str, Step]]:
     """For each piece of work, return a step for each side. Ours comes first."""
-    peer: Any = Peer(icap)
+    peer = peer_of(icap)
     optimizers = {own: train.build_optimizer(own, lr=0.0) for own in (icap, peer)}
 
     def training(model: Any, pad_to: tuple[int, int], machine: Machine, batch: list[Any]) -> Any:
-        fp16, peer.pad_to = machine.dtype == torch.float16, pad_to
+        fp16 = machine.dtype == torch.float16
+        peer.plm.pad_to = peer.prompter.pad_to = pad_to
         scaler = torch.GradScaler(machine.device.type, train.FIRST_LOSS_SCALE, enabled=fp16)
-        loss = train.backward(icap, model, batch, machine, scaler)
+        loss = train.backward(model, model, batch, machine, scaler)
         train.update(model, optimizers[model], scaler)
         return loss.item()
 
@@ -89,8 +91,7 @@ def race(steps: dict[str, Step], batches: list[list[Any]], machine: Machine) -> 
             began = time.perf_counter()
             step(machine, batch)  # Each step ends by reading a result, which waits for the device.
             times[side].append(time.perf_counter() - began)
-    seconds = {side: torch.tensor(own[1:]) for side, own in times.items()}
-    ratios = {side: (own / seconds["ours"]).tolist() for side, own in seconds.items()}
+    ratios = {side: list(map(truediv, own[1:], times["ours"][1:])) for side, own in times.items()}
     return {side: {"times": times[side][1:], "ratios": ratios[side]} for side in steps}
 
 

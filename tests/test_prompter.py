@@ -130,7 +130,7 @@ def test_a_single_pass_is_split_into_facts():
 
 def test_skipping_padding_and_unused_states_changes_no_gradient(parts, world):
     method, pairs = ICap(parts), data.step_pairs(world.examples)[:9]
-    peer = peers.Peer(method)
+    peer = peers.peer_of(method)
     train.backward(method, peer, pairs, CPU, NO_SCALER)
     train.backward(method, method, pairs, CPU, NO_SCALER)
     torch.testing.assert_close(method.slots.grad, peer.slots.grad, rtol=1e-3, atol=1e-5)
