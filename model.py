@@ -106,9 +106,6 @@ class Memory(NamedTuple):
     values: Tensor
     real: Tensor  # [B, S]
 
-    def select(self, rows: Tensor) -> "Memory":
-        return Memory(self.keys[rows], self.values[rows], self.real[rows])
-
 
 class Cache:
     """The keys and values that one decoder layer has made so far, during generation."""
@@ -124,10 +121,6 @@ class Cache:
         self.keys[:, :, start : self.used] = new.keys
         self.values[:, :, start : self.used] = new.values
         return Memory(self.keys[:, :, : self.used], self.values[:, :, : self.used], new.real)
-
-    def select(self, rows: Tensor) -> "Cache":
-        self.keys, self.values = self.keys[rows], self.values[rows]
-        return self
 
 
 def attention_weights(queries: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
@@ -354,7 +347,7 @@ class Bart(nn.Module):
         memories = self.encode(sources, prompts)
         caches = [Cache(limit) for _ in self.decoder.layers]
         outputs: Ids = [[] for _ in sources]
-        batch = alive = outputs  # The sequences in `alive` have not written </s> yet.
+        alive = outputs  # The sequences in `alive` have not written </s> yet.
         states = self.decode(outputs, prompts, memories, caches)
         for step in range(limit):
             likeliest = self.logits(states).max(1).indices  # This is argmax, but faster in bf16.
@@ -364,27 +357,11 @@ class Bart(nn.Module):
             alive = [output for output in alive if len(output) > step]
             if not alive or step + 1 == limit:
                 break
-            batch, memories, caches = _drop_finished(batch, memories, caches, step)
-            # The caches hold the earlier tokens, so the decoder reads only the new one.
-            x, rows, _ = embed(self.tokens, [output[step:] for output in batch])
+            # The caches hold the earlier tokens, so the decoder reads only the new one. A finished
+            # sequence has none, and so it costs nothing in the linear layers.
+            x, rows, _ = embed(self.tokens, [output[step:] for output in outputs])
             states = self.decoder(x, rows, start=start + step, sources=memories, caches=caches)
         return outputs
-
-
-def _drop_finished(
-    batch: Ids, memories: list[Memory], caches: list[Cache], step: int
-) -> tuple[Ids, list[Memory], list[Cache]]:
-    """Take the finished sequences out of the batch, once 30% of it has finished.
-
-    A finished sequence has no new token, so it already costs nothing in the linear layers. But
-    attention still visits its keys, and copying the others' keys pays only if enough can go.
-    """
-    alive = [i for i, output in enumerate(batch) if len(output) > step]
-    if len(alive) >= 0.7 * len(batch):
-        return batch, memories, caches
-    kept = send(torch.tensor(alive), memories[0].keys.device)
-    memories = [memory.select(kept) for memory in memories]
-    return [batch[i] for i in alive], memories, [cache.select(kept) for cache in caches]
 
 
 # Each pair rewrites one piece of our name for a parameter into Hugging Face's, in this order.
