@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import data
-from data import Dataset
+from data import Dataset, Pair
 from icap.checkpoints import Training
 from icap.extras import reasking as reasking
 from icap.extras.citing import CitingReader, cited
@@ -40,9 +40,16 @@ def adapt(training: Training, parts: Parts, dataset: Dataset) -> Training:
         training = replace(training, method=CitingReader(parts), pairs=pairs, valid=valid)
     if settings.swap_names:
         training = swap_names(training, dataset)
+    if answers(name) and dataset.relations and not dataset.template.pattern.startswith("{object}"):
+        training = replace(training, pairs=spaced(training.pairs), valid=spaced(training.valid))
     if settings.hide_context and method.has_prompter and not isinstance(method, Pointer):
         training = replace(training, noise=partial(hide_context, parts.tokenizer))
     return training
+
+
+def spaced(pairs: Sequence[Pair]) -> list[Pair]:
+    """Let a reader say " Mecca", the token that it reads after "is", and not "M" and "ecca"."""
+    return [pair._replace(target=f" {pair.target}") for pair in pairs]
 
 
 def answers(training: str) -> bool:
