@@ -10,10 +10,10 @@ from types import ModuleType
 
 ROOT_MODULES = ("data", "model", "prompter", "evaluate", "train", "convert")
 
-# By default torch's threads spin while they wait for one another, which is slow beside other
-# programs. Here they sleep. torch reads this when it is imported, so icap is imported first.
+# By default torch's threads spin for long while they wait for one another, which is slow beside
+# other programs. Here they soon sleep. torch reads this on import, so icap is imported first.
 if not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"}:
-    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "3000"}
 
 
 def __getattr__(name: str) -> ModuleType:
