@@ -10,26 +10,25 @@ from icap.tensors import write_tensors
 from model import Bart, Config, under_their_names
 
 ARCHITECTURES = {"plm": ("bart",), "reader": ("bart",), "prompter": ("roberta", "bert")}
-# These tables map the fields of our `Config` to the keys of Hugging Face's config.json.
-BART_FIELDS = {
-    "width": "d_model",
-    "heads": "encoder_attention_heads",
-    "inner": "encoder_ffn_dim",
-    "layers": "encoder_layers",
-    "decoder_layers": "decoder_layers",
-    "init_std": "init_std",
-    "bos": "bos_token_id",
-    "eos": "eos_token_id",
+# For each field of our `Config`, these are the keys in BART's config.json and in an encoder's.
+FIELDS = {
+    "vocabulary": ("vocab_size", "vocab_size"),
+    "positions": ("max_position_embeddings", "max_position_embeddings"),
+    "width": ("d_model", "hidden_size"),
+    "heads": ("encoder_attention_heads", "num_attention_heads"),
+    "inner": ("encoder_ffn_dim", "intermediate_size"),
+    "layers": ("encoder_layers", "num_hidden_layers"),
+    "init_std": ("init_std", "initializer_range"),
+    "decoder_layers": ("decoder_layers", None),
+    "bos": ("bos_token_id", None),
+    "eos": ("eos_token_id", None),
+    "token_types": (None, "type_vocab_size"),
+    "eps": (None, "layer_norm_eps"),
 }
-ENCODER_FIELDS = {
-    "width": "hidden_size",
-    "heads": "num_attention_heads",
-    "inner": "intermediate_size",
-    "layers": "num_hidden_layers",
-    "token_types": "type_vocab_size",
-    "eps": "layer_norm_eps",
-    "init_std": "initializer_range",
-}
+
+
+def _keys(kind: str) -> dict[str, str]:
+    return {field: key for field, both in FIELDS.items() if (key := both[kind != "bart"])}
 
 
 def _fixed(config: Config) -> dict[str, Any]:
@@ -53,17 +52,11 @@ def load_config(name: str | Path, role: str) -> Config:
     if kind not in kinds:
         raise UserError(f"{name} is a {kind} model, but a {' or '.join(kinds)} is needed here")
     theirs.setdefault("layer_norm_eps", 1e-12)
-    fields = BART_FIELDS if kind == "bart" else ENCODER_FIELDS
-    try:
-        config = Config(
-            kind=kind,
-            vocabulary=theirs["vocab_size"],
-            # Only RoBERTa counts its two unused positions.
-            positions=theirs["max_position_embeddings"] - (2 if kind == "roberta" else 0),
-            **{field: theirs[key] for field, key in fields.items()},
-        )
-    except KeyError as error:
-        raise UserError(f"the config.json of {name} has no {error}") from None
+    if missing := [key for key in _keys(kind).values() if key not in theirs]:
+        raise UserError(f"the config.json of {name} has no {missing[0]}")
+    if kind == "roberta":  # Only RoBERTa counts its two unused positions.
+        theirs["max_position_embeddings"] -= 2
+    config = Config(kind, **{field: theirs[key] for field, key in _keys(kind).items()})
     for key, value in _fixed(config).items():
         if theirs.get(key, value) != value:
             raise UserError(f"{name} has {key} = {theirs[key]}; only {value} is implemented")
@@ -71,15 +64,10 @@ def load_config(name: str | Path, role: str) -> Config:
 
 
 def save_config(config: Config, folder: str | Path) -> None:
-    fields = BART_FIELDS if config.kind == "bart" else ENCODER_FIELDS
-    theirs = {
-        "model_type": config.kind,
-        "vocab_size": config.vocabulary,
-        "max_position_embeddings": config.positions + (2 if config.kind == "roberta" else 0),
-        **{key: getattr(config, field) for field, key in fields.items()},
-        **_fixed(config),
-    }
-    write_json(Path(folder, "config.json"), theirs)
+    theirs = {key: getattr(config, field) for field, key in _keys(config.kind).items()}
+    if config.kind == "roberta":
+        theirs["max_position_embeddings"] += 2
+    write_json(Path(folder, "config.json"), {"model_type": config.kind} | theirs | _fixed(config))
     if config.kind == "bart":  # These make `transformers` generate as `Bart.generate` does.
         generation = dict.fromkeys(["decoder_start_token_id", "eos_token_id"], config.eos)
         generation |= {"pad_token_id": config.eos, "forced_bos_token_id": config.bos}
@@ -89,8 +77,6 @@ def save_config(config: Config, folder: str | Path) -> None:
 
 def save_bart(model: Bart, folder: str | Path) -> None:
     save_config(model.config, folder)
-    tensors = {
-        key if key == "final_logits_bias" else f"model.{key}": tensor
-        for key, tensor in under_their_names(model).items()
-    }
+    tensors = {f"model.{key}": tensor for key, tensor in under_their_names(model).items()}
+    tensors["final_logits_bias"] = tensors.pop("model.final_logits_bias")
     write_tensors(Path(folder, "model.safetensors"), tensors)

@@ -33,7 +33,8 @@ def read_triples(
             continue
         named, place = zip(cells, Triple._fields, strict=True), f"{path}, line {number}"
         fact = Triple(*(clean_text(cell, f"the {role}", place) for cell, role in named))
-        if lines.setdefault(fact, number) and len(lines) > MOST_LINES:
+        lines.setdefault(fact, number)
+        if len(lines) > MOST_LINES:
             raise UserError(f"{path} is too large: the limit is {MOST_LINES:,} facts")
 
     def tell_of(trouble: str, numbers: list[int]) -> None:

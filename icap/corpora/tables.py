@@ -180,7 +180,7 @@ def _long(lines: list[Line], columns: Sequence[str]) -> Iterator[tuple[int, list
             header, taken = line, numbered or [own[0] for own in found]
             # A column of names, such as subjectLabel, may have its IDs in another, such as subject.
             stems = [re.sub("(label|name|id)$", "", _name(line[i])) for i in range(width)]
-            ids = [(i, j) for i in taken[::2] for j in line.filled if stems[i] == stems[j]]
+            ids = [(i, j) for i in taken[::2] for j in {*line.filled} - {i} if stems[i] == stems[j]]
         if line is header or line is lines[0]:
             if len(set(taken)) < 3:
                 raise UserError("--columns needs three different columns")
@@ -189,14 +189,10 @@ def _long(lines: list[Line], columns: Sequence[str]) -> Iterator[tuple[int, list
             tell(f"{line} is {'the header' if header else 'the first fact'}: {roles}")
         if not found:
             _require_width(line, header)
-            for i, j in ids:
-                if (
-                    i != j
-                    and line[j]
-                    and first_ids.setdefault(line[i], line[j]) not in (line[j], "")
-                ):
-                    warn(f"{line}: {line[i]} has several IDs, but is read as one thing")
-                    first_ids[line[i]] = ""
+            for name, its_id in ((line[i], line[j]) for i, j in ids if line[j]):
+                if first_ids.setdefault(name, its_id) not in (its_id, ""):
+                    warn(f"{line}: {name} has several IDs, but is read as one thing")
+                    first_ids[name] = ""  # One warning is enough.
             yield line.number, [line[i] for i in taken]
 
 

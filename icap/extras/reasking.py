@@ -41,10 +41,7 @@ class Reasking(Method):
 
 def require_triples(has_triples: bool) -> None:
     if not has_triples:
-        raise UserError(
-            "--reask masks a fact's object, but this dataset's facts are free-form sentences, not "
-            "triples"
-        )
+        raise UserError("--reask masks a fact's object, but these facts are sentences, not triples")
 
 
 KINDS["reask"] = Kind(

@@ -89,9 +89,8 @@ def go_on(old: Run, new: Run) -> Run:
         way = f"try the change on the same PLM: python train.py {command}"
         if "enhance" not in old.trained or _bearing_on_plm(old, new):
             way = "choose another --out. That needs a PLM of its own, so --from cannot help."
-        raise UserError(
-            f"{old.path} is another run: {_in_words(found)}. Repeat its flags, or {way}"
-        )
+        why = f"{old.path} is another run: {_in_words(found)}."
+        raise UserError(f"{why} Repeat its flags, or {way}")
     for name in old.trained:
         old.require(name)
     recipes, options = then.recipes | now.recipes, then.options | now.options
