@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from icap.errors import UserError
 
 
@@ -97,7 +99,7 @@ def atomic(path: Path) -> Iterator[Path]:
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, SafetensorError) as error:  # Tensor writers raise these too.
         cause: BaseException = error
         while not isinstance(cause, OSError) and cause.__context__:  # torch.save wraps the cause.
             cause = cause.__context__

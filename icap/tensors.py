@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from icap.errors import UserError, is_out_of_memory
@@ -44,9 +44,15 @@ def read_weights(name: str | Path) -> dict[str, Tensor]:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    on_host = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-    with atomic(path) as partial:  # `save_file` would make a file that only its owner can read.
-        partial.write_bytes(save(on_host, metadata={"format": "pt"}))
+    with atomic(path) as partial:
+        on_host = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+        # `save_file` holds no second copy in memory, unlike `save`. But it makes a file that only
+        # its owner can read, so we restore the usual mode.
+        partial.unlink(missing_ok=True)
+        partial.touch()
+        usual = partial.stat().st_mode
+        save_file(on_host, partial, metadata={"format": "pt"})
+        partial.chmod(usual)
 
 
 @torch.no_grad()
