@@ -153,8 +153,13 @@ def test_the_manuals_beam_search_is_greedy_with_one_beam_and_no_worse_with_many(
 
 def test_the_stored_predictions_give_the_documented_figures(shared, capsys):
     flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 200, 40, 100]
-    page, paths = (ROOT / "docs/results.md").read_text("utf-8"), [*ROOT.glob("docs/predictions/*")]
-    assert len(paths) >= 3
-    for path in paths:
-        scores, row = printed(capsys, "--predictions", path, *flags), path.name.split(".")[0]
-        assert f"| `{row}` | {scores['evi_r_star']:.0f} | {scores['exact']:.0f} |" in page
+    page = (ROOT / "docs/results.md").read_text("utf-8")
+    rows = {path.name.split(".")[0] for path in ROOT.glob("docs/predictions/*")}
+    assert len(rows) >= 3
+    for row in rows:
+        paths = sorted(ROOT.glob(f"docs/predictions/{row}.seed*"))
+        seeds = [
+            printed(capsys, "--predictions", p, "--seed", i, *flags) for i, p in enumerate(paths)
+        ]
+        cells = [", ".join(f"{own[key]:.0f}" for own in seeds) for key in ("evi_r_star", "exact")]
+        assert f"| `{row}` | {cells[0]} | {cells[1]} |" in page
