@@ -11,7 +11,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from data import Cloze, Context
 from icap.errors import UserError
-from icap.files import read_json, write_json, write_text
+from icap.files import read_json, read_text, write_json, write_text
 from icap.hub import find
 from icap.text import listed
 
@@ -57,6 +57,8 @@ class Tokenizer:
         merges = find(name, "merges.txt") if path.name == "vocab.json" else None
         try:
             backend = _read_backend(path, merges)
+        except UserError:
+            raise
         except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"{path} is damaged ({error}). Restore it.") from None
         if path.name != "tokenizer.json":  # That file holds its own added tokens.
@@ -178,11 +180,15 @@ def _read_backend(path: Path, merges: Path | None) -> tokenizers.Tokenizer:
     """Read a tokenizer.json, or BERT's vocab.txt, or BART's vocab.json with its merges."""
     if path.name == "vocab.txt":
         lowercase = _beside(path).get("do_lower_case", True)
-        bert = tokenizers.BertWordPieceTokenizer(str(path), lowercase=lowercase)
+        lines = read_text(path).rstrip("\n").split("\n")
+        vocabulary = {line.rstrip(): i for i, line in enumerate(lines)}
+        bert = tokenizers.BertWordPieceTokenizer(vocabulary, lowercase=lowercase)
         return tokenizers.Tokenizer.from_str(bert.to_str())
     if not merges:
-        return tokenizers.Tokenizer.from_file(str(path))
-    backend = tokenizers.Tokenizer(models.BPE.from_file(str(path), str(merges)))
+        return tokenizers.Tokenizer.from_str(read_text(path))
+    lines = [line for line in read_text(merges).split("\n") if not line.startswith("#version")]
+    pairs: Any = [tuple(line.split(" ")) for line in lines if line.strip()]
+    backend = tokenizers.Tokenizer(models.BPE(read_json(path), pairs))
     backend.add_special_tokens([own for own in SPECIALS if backend.token_to_id(own) is not None])
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(_beside(path).get("add_prefix_space", False))
     backend.decoder = decoders.ByteLevel()

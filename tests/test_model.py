@@ -418,3 +418,17 @@ def test_moving_the_encoders_prompts_leaves_the_decoder_and_the_prompter_alone(m
     monkeypatch.setattr("model.ENCODER_PROMPTS_AT", -1)
     found = model(SOURCES, TARGETS, Prompts(words, words)), encoder(SOURCES, words)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("kind", ["tokenizer.json", "vocab.json", "vocab.txt"])
+def test_a_tokenizers_files_may_have_a_bom_and_windows_line_ends(tmp_path, kind):
+    words = {word: i for i, word in enumerate(["<s>", "</s>", "<mask>", "a", "b", "ab"])}
+    files = {
+        "tokenizer.json": {kind: Tokenizer.from_words(["ab"]).backend.to_str()},
+        "vocab.json": {kind: json.dumps(words), "merges.txt": "#version: 0.2\na b\n\n"},
+        "vocab.txt": {kind: "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nab\n"},
+    }
+    for name, content in files[kind].items():
+        (tmp_path / name).write_text(content, "utf-8-sig", newline="\r\n")
+    tokenizer = Tokenizer.load(tmp_path)
+    assert tokenizer.encode("ab") == [5] and tokenizer.backend.id_to_token(0) in ("<s>", "[PAD]")
