@@ -75,8 +75,9 @@ def test_2wiki_from_the_hub_and_a_row_with_no_evidence(tmp_path, capsys):
 
 def test_hotpot_may_say_id_and_must_have_each_question(tmp_path):
     (hotpot := tmp_path / "hotpot").write_text('{"id": 7, "question": "q", "answer": "a"}')
+    assert published.hotpot_questions([hotpot]) == {"7": {"question": "q", "answer": "a"}}
     (path := tmp_path / "in").write_text('{"7": [[["title", 0, ["s", "is", "o"]]]]}')
-    assert published.r4c_rows(path, [hotpot]) == [
+    assert published.r4c_rows(path, published.hotpot_questions([hotpot])) == [
         {"question": "q", "answer": "a", "facts": ["s is o"]}
     ]
     path.write_text('{"8": []}')

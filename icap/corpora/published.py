@@ -12,7 +12,6 @@ from icap.errors import UserError, tell
 from icap.files import read_json, read_rows
 
 Record = dict[str, Any]
-_NO_TEST = "2Wiki's official test file has none, so the paper halves the dev file: pass it as --dev"
 
 
 def _converted(path: Path, records: list[Any], row_of: Callable[[Any], Record]) -> list[Record]:
@@ -27,8 +26,6 @@ def _converted(path: Path, records: list[Any], row_of: Callable[[Any], Record]) 
         if row["facts"]:
             parse_example(origin, row)  # This refuses now what training would refuse later.
             rows.append(row)
-    if records and not rows:
-        raise UserError(f"{path} has no chain of facts. {_NO_TEST}.")
     if dropped := len(records) - len(rows):
         tell(f"{path}: dropped {dropped} of {len(records)} rows that have no chain of facts")
     return rows
@@ -41,21 +38,36 @@ def wiki_rows(path: Path) -> list[Record]:
             facts = json.loads(facts, parse_int=str, parse_float=str)
         return {"question": record["question"], "facts": facts, "answer": record["answer"]}
 
-    return _converted(path, read_rows(path, "question", "evidences", "answer"), row_of)
+    records = read_rows(path, "question", "evidences", "answer")
+    if not (rows := _converted(path, records, row_of)) and records:
+        raise UserError(
+            f"{path} has no evidence. 2Wiki's official test file has none, so the paper "
+            "splits the dev file in two: pass that file as --dev."
+        )
+    return rows
 
 
-def r4c_rows(path: Path, hotpot: list[Path]) -> list[Record]:
+def hotpot_questions(paths: list[Path]) -> dict[str, Record]:
+    """Keep only each question and its answer, by ID, as HotpotQA's paragraphs are large."""
+    questions = {}
+    for path in paths:
+        for origin, record in read_rows(path, "question", "answer"):
+            if (own := record.get("_id", record.get("id"))) is None:
+                raise UserError(f'{origin} is not in the format of HotpotQA: it has no "_id"')
+            questions[str(own)] = {key: record[key] for key in ("question", "answer")}
+    return questions
+
+
+def r4c_rows(path: Path, hotpot: dict[str, Record]) -> list[Record]:
     """Take the first of each question's three derivations, as sentences."""
-    records = (record for own in hotpot for _, record in read_rows(own, "question", "answer"))
-    questions = {str(record.get("_id", record.get("id"))): record for record in records}
     if not isinstance(derivations := read_json(path), dict):
         raise UserError(f"{path} is not one object with a key for each question, as R4C is")
-    if lacking := derivations.keys() - questions.keys():
+    if lacking := derivations.keys() - hotpot.keys():
         raise UserError(f"{path}, question {min(lacking)} is in none of the --hotpot files")
 
     def row_of(key: str) -> Record:
         facts = [" ".join(triple).strip() for _, _, triple in (derivations[key] or [[]])[0]]
-        return {name: questions[key][name] for name in ("question", "answer")} | {"facts": facts}
+        return hotpot[key] | {"facts": facts}
 
     return _converted(path, [(f"{path}, question {key}", key) for key in derivations], row_of)
 
@@ -79,13 +91,13 @@ def _lot_row(record: Record) -> Record:
         return {"facts": []}
     if fact["predicate"] not in LOT_WORDING:
         raise ValueError(f"the predicate {fact['predicate']} is unknown")
-    if (truth := float(record["answer"])) not in (0, 1):
+    if record["answer"] not in (False, True, "0", "1", "0.0", "1.0"):
         raise ValueError(f"the answer is {record['answer']}, not 0 or 1")
     verb = LOT_WORDING[fact["predicate"]][fact["validity"] == "never true"]
     return {
         "question": record["phrase"],
         "facts": [rule["subject"], f"A {fact['subject']} {verb} {fact['object']}."],
-        "answer": "yes" if truth else "no",
+        "answer": "yes" if float(record["answer"]) else "no",
         "lot_hypernym": rule["object"],
     }
 
@@ -108,7 +120,8 @@ def published_splits(
     name: str, paths: dict[str, Path], hotpot: list[Path], train_share: float, seed: int
 ) -> dict[str, list[Record]]:
     """Convert the files in `paths`, whose keys are "train", "valid", "test" or "dev"."""
-    read: Any = {"2wiki": wiki_rows, "r4c": partial(r4c_rows, hotpot=hotpot), "lot": lot_rows}
+    questions = hotpot_questions(hotpot)
+    read: Any = {"2wiki": wiki_rows, "r4c": partial(r4c_rows, hotpot=questions), "lot": lot_rows}
     splits = {split: read[name](path) for split, path in paths.items()}
     if name == "lot":
         merge_hypernyms([row for rows in splits.values() for row in rows])
