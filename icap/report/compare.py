@@ -163,10 +163,11 @@ class Side:
     def __str__(self) -> str:
         return " + ".join(self.paths)
 
-    def values(self, row: Row, metric: str) -> tuple[list[float], list[float]]:
-        """Return the scores of the questions, and the mean of each training seed."""
-        by_seed = [means(own.scores[row])[metric] for own in self.each]
-        return list(self.scores[row][metric].values()), by_seed
+    def values(self, row: Row, metric: str) -> list[float]:
+        return list(self.scores[row][metric].values())
+
+    def by_seed(self, row: Row, metric: str) -> list[float]:
+        return [means(own.scores[row])[metric] for own in self.each]
 
 
 def sides(each: list[Scored]) -> list[Side]:
@@ -208,10 +209,11 @@ def section(side: Side, base: Side) -> tuple[str, list[list[str]], list[str]]:
             continue
         for metric in headline(own):
             both = base.values(other, metric), side.values(row, metric)
-            figures = (f"{percent(values):.1f}" for values, _ in both)
+            figures = (f"{percent(values):.1f}" for values in both)
             lines.append([name, COLUMNS[metric], *figures, *_cells(own[metric])])
             if (base.each[1:] or side.each[1:]) and row != "unprompted" and not notes:
-                old, new = (", ".join(f"{value:.1f}" for value in seeds) for _, seeds in both)
+                both = base.by_seed(other, metric), side.by_seed(row, metric)
+                old, new = (", ".join(f"{value:.1f}" for value in values) for values in both)
                 notes.append(f"{COLUMNS[metric]} of {name} by seed: {old} in the base, {new} here.")
     if same:
         notes.append(f"Equal scores on every question: {', '.join(same)}.")

@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
 from icap.files import read_text
-from icap.report.results import bounds, percent, with_bounds
 
 STYLE = read_text(Path(__file__).with_name("style.css"))
 COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#854d0e", "#475569")
 _Points = Sequence[tuple[float, float]]
-Dot = tuple[str, str, list[float], list[float]]  # a colour, a label, scores, and each seed's mean
 _LEFT, _RIGHT, _TOP, _BOTTOM = 38, 232, 8, 108  # the edges of a plot, in a 240 x 126 picture
 
 
@@ -83,14 +82,24 @@ def curves(caption: str, lines: Sequence[tuple[str, _Points]]) -> Html:
     return _chart(caption, f"{10**high:g}", f"{10**low:g}", shapes)
 
 
+class Dot(NamedTuple):
+    colour: str
+    label: str
+    value: float  # in percent
+    singles: list[float]  # the values whose mean this is
+    bounds: Sequence[float]  # the ends of the error bar
+
+
 def intervals(caption: str, dots: list[Dot], joined: bool) -> Html:
-    """Draw evenly spaced means with error bars. A ring shows one of the seeds behind a mean."""
-    floor = 10 * int(min(min(*bounds(scores), *by_seed) for *_, scores, by_seed in dots) / 10)
-    shapes, centres = [], []
-    for i, (colour, label, scores, by_seed) in enumerate(dots):
-        across, heights = (i + 0.5) / len(dots), [*bounds(scores), percent(scores), *by_seed]
-        low, high, (x, y), *rings = (_place(across, (h - floor) / (100 - floor)) for h in heights)
-        title = tag("title", with_bounds(percent(scores), bounds(scores)))
+    """Draw evenly spaced dots with error bars. A ring shows one of the values behind a mean."""
+    lowest = min(min(dot.bounds[0], *dot.singles) for dot in dots)
+    floor, shapes, centres = max(10 * int(lowest / 10), 0), [], []
+    for i, dot in enumerate(dots):
+        colour, label, (least, most) = dot.colour, dot.label, dot.bounds
+        heights = (max(least, floor), min(most, 100), dot.value, *dot.singles)
+        shares = ((height - floor) / (100 - floor) for height in heights)
+        low, high, (x, y), *rings = (_place((i + 0.5) / len(dots), share) for share in shares)
+        title = tag("title", f"{dot.value:.1f} ({least:.1f}-{most:.1f})")
         shapes += [_line([low, high], colour), _label(label, x, _BOTTOM + 13, "middle")]
         shapes.append(tag("circle", title, cx=x, cy=y, r=2, fill=colour))
         for _, ring in rings if rings[1:] else ():

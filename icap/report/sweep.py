@@ -7,7 +7,7 @@ from icap.report import markup
 from icap.report.compare import NOTE, Side, headline, section, sides, spelt
 from icap.report.markup import COLOURS, tag
 from icap.report.page import legend, losses
-from icap.report.results import COLUMNS, Scored, cells, results
+from icap.report.results import COLUMNS, Scored, bounds, cells, percent, results
 from icap.rows import Row
 
 
@@ -51,7 +51,10 @@ def page(each: list[Scored], wanted: str | None = None) -> str:
     coloured = [(colour, *own) for colour, own in zip(cycle(COLOURS), labelled, strict=False)]
     plots, title = [], " and ".join(dict.fromkeys(rows))
     for metric in headline(set.intersection(*(set(side.scores[row]) for _, side, row in labelled))):
-        dots = [(c, label, *side.values(row, metric)) for c, label, side, row in coloured]
+        dots = []
+        for colour, label, side, row in coloured:
+            values, singles = side.values(row, metric), side.by_seed(row, metric)
+            dots.append(markup.Dot(colour, label, percent(values), singles, bounds(values)))
         caption = f"{COLUMNS[metric]} of {title} by {flag}, with 95% intervals"
         plots.append(markup.intervals(caption, dots, joined=flag != "run"))
     logs = [(colour, row, losses(o.run)) for colour, _, side, row in coloured for o in side.each]
