@@ -151,15 +151,19 @@ def test_the_manuals_beam_search_is_greedy_with_one_beam_and_no_worse_with_many(
     assert likelihood(beamed) > likelihood(greedy)
 
 
-def test_the_stored_predictions_give_the_documented_figures(shared, capsys):
-    flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", 200, 40, 100]
-    page = (ROOT / "docs/results.md").read_text("utf-8")
-    rows = {path.name.split(".")[0] for path in ROOT.glob("docs/predictions/*")}
+@pytest.mark.parametrize("sizes", [(200, 40, 100), (2000, 100, 500)])
+def test_the_stored_predictions_give_the_documented_figures(shared, capsys, sizes):
+    flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", *sizes]
+    page, folder = (
+        (ROOT / "docs/results.md").read_text("utf-8"),
+        ROOT / f"docs/predictions/{sizes[0]}",
+    )
+    rows = {path.name.split(".")[0] for path in folder.iterdir()}
     assert len(rows) >= 3
     for row in rows:
-        paths = sorted(ROOT.glob(f"docs/predictions/{row}.seed*"))
+        paths = sorted(folder.glob(f"{row}.seed*"))
         seeds = [
             printed(capsys, "--predictions", p, "--seed", i, *flags) for i, p in enumerate(paths)
         ]
-        cells = [", ".join(f"{own[key]:.0f}" for own in seeds) for key in ("evi_r_star", "exact")]
+        cells = [", ".join(f"{own[key]:g}" for own in seeds) for key in ("evi_r_star", "exact")]
         assert f"| `{row}` | {cells[0]} | {cells[1]} |" in page
