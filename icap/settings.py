@@ -148,7 +148,6 @@ SMALL = Settings(
 # With --no-scatter, enhancement trains the encoder too, so it takes a lower rate.
 PLAIN_ENHANCEMENT = Recipe(2e-4, 11, 16)
 SMALL_SLICE = (200, 40, 100)  # This slices the paper's datasets. A user's own is used whole.
-_POINTER_RECIPES = SMALL.recipes | {"oracle": Recipe(1e-4, 1, 8, min_steps=100)}
 
 PAPER = Settings(
     preset="paper",
@@ -181,11 +180,15 @@ def preset(name: str, dataset: str) -> Settings:
     if name == "tiny":
         return TINY if dataset == "world" else _TINY_ON_REAL_NAMES
     small = replace(SMALL, sizes=SMALL_SLICE) if dataset in PAPER_DATASETS else SMALL
+    if dataset == "lot":  # After scattering on LoT's lists, iCAP learns slowly and can diverge.
+        plain = SMALL.recipes | {"enhance": PLAIN_ENHANCEMENT}
+        small = replace(small, scatter=False, recipes=plain)
     if name == "small":
         return small
     if name == "pointer":
         extra = 1500 if dataset == "2wiki" else 0
-        return replace(small, preset=name, recipes=_POINTER_RECIPES, extra_questions=extra)
+        recipes = small.recipes | {"oracle": Recipe(1e-4, 1, 8, min_steps=100)}
+        return replace(small, preset=name, recipes=recipes, extra_questions=extra)
     column = PAPER_DATASETS.index(dataset) if dataset in PAPER_DATASETS else 0
     recipes = {training: Recipe(*row[column]) for training, row in _AUTHORS_RECIPES.items()}
     # The authors have no script for these three, so we chose their recipes.

@@ -149,3 +149,12 @@ def test_plain_enhancement_of_a_pretrained_plm_has_a_lower_rate_of_its_own():
         return parse_flags(f"--preset small {flags}".split())[0].recipes["enhance"].lr
 
     assert rate("--no-scatter") < rate("") and rate("--no-scatter --enhance-lr 1") == 1
+
+
+def test_lot_gets_the_plain_enhancement_unless_scattering_is_asked_for():
+    def enhancement(flags):
+        settings = parse_flags(flags.split())[0]
+        return settings.scatter, settings.recipes["enhance"]
+
+    assert enhancement("--dataset lot") == enhancement("--dataset r4c --no-scatter")
+    assert enhancement("--dataset lot --scatter") == enhancement("--dataset r4c")

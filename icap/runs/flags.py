@@ -12,7 +12,7 @@ from data import Template
 from icap.errors import UserError, explained
 from icap.rows import Row, method_names
 from icap.runs.changes import Values, changed, flag, flat
-from icap.settings import MICRO_BATCH, PLAIN_ENHANCEMENT, Settings, preset
+from icap.settings import MICRO_BATCH, PLAIN_ENHANCEMENT, SMALL, Settings, preset
 from prompter import METHODS
 
 STAGES = ("enhance", "prompt", "recall", "read")
@@ -124,8 +124,9 @@ def settings_for(given: Values, dataset: str, base: Settings | None = None) -> S
     defaults = preset(base.preset if base else given.get("preset", usual), dataset)
     if base:
         defaults = replace(base, recipes=defaults.recipes | base.recipes)
-    elif defaults.scatter and given.get("scatter") is False:
-        defaults = replace(defaults, recipes=defaults.recipes | {"enhance": PLAIN_ENHANCEMENT})
+    elif defaults.preset in ("small", "pointer") and "scatter" in given:
+        recipe = SMALL.recipes["enhance"] if given["scatter"] else PLAIN_ENHANCEMENT
+        defaults = replace(defaults, recipes=defaults.recipes | {"enhance": recipe})
     # Some flags imply other values, unless those are given too.
     implied = {} if base else {"reader": given.get("plm", defaults.plm)}
     if "projection-std" in given:
