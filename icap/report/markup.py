@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from icap.files import read_text
+from icap.report.results import with_bounds
 
 STYLE = read_text(Path(__file__).with_name("style.css"))
 COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#854d0e", "#475569")
@@ -87,20 +88,19 @@ class Dot(NamedTuple):
     label: str
     value: float  # in percent
     singles: list[float]  # the values whose mean this is
-    bounds: Sequence[float]  # the ends of the error bar
+    bounds: list[float]  # the ends of the error bar, between 0 and 100
 
 
 def intervals(caption: str, dots: list[Dot], joined: bool) -> Html:
     """Draw evenly spaced dots with error bars. A ring shows one of the values behind a mean."""
     lowest = min(min(dot.bounds[0], *dot.singles) for dot in dots)
-    floor, shapes, centres = max(10 * int(lowest / 10), 0), [], []
+    floor, shapes, centres = 10 * int(lowest / 10), [], []
     for i, dot in enumerate(dots):
-        colour, label, (least, most) = dot.colour, dot.label, dot.bounds
-        heights = (max(least, floor), min(most, 100), dot.value, *dot.singles)
+        colour, heights = dot.colour, (*dot.bounds, dot.value, *dot.singles)
         shares = ((height - floor) / (100 - floor) for height in heights)
         low, high, (x, y), *rings = (_place((i + 0.5) / len(dots), share) for share in shares)
-        title = tag("title", f"{dot.value:.1f} ({least:.1f}-{most:.1f})")
-        shapes += [_line([low, high], colour), _label(label, x, _BOTTOM + 13, "middle")]
+        title = tag("title", with_bounds(dot.value, dot.bounds))
+        shapes += [_line([low, high], colour), _label(dot.label, x, _BOTTOM + 13, "middle")]
         shapes.append(tag("circle", title, cx=x, cy=y, r=2, fill=colour))
         for _, ring in rings if rings[1:] else ():
             shapes.append(tag("circle", cx=x + 6, cy=ring, r=1.5, fill="none", stroke=colour))
