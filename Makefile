@@ -24,7 +24,7 @@ test-all: .venv
 
 # Installs nothing: it uses .venv if that has been set up, and otherwise PYTHON.
 gpu-check:
-	$(if $(wildcard .venv/ready),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py $(ARGS)
+	$(if $(wildcard .venv/ready),$(BIN)/python,$(PYTHON)) -m pytest -v tests/gpu_check.py $(ARGS)
 
 lint: .venv
 	$(BIN)/ruff check .

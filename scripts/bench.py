@@ -24,7 +24,7 @@ from icap import corpora, devices
 from icap.devices import Machine
 from icap.errors import UserError, explained
 from icap.runs.flags import DTYPES, POSITIVE
-from icap.settings import Settings
+from icap.settings import PAPER, SMALL, Settings
 from icap.text import chunks, markdown
 from icap.tokenizer import Tokenizer
 from model import Bart, Config, Encoder
@@ -32,7 +32,7 @@ from prompter import ICap, Parts, build_parts, recall
 from scripts.peers import peer_of
 
 Step = Callable[[Machine, list[Any]], Any]  # It does one batch, and returns the loss or the text.
-AUTHORS_PADDING = (130, 50)
+AUTHORS_PROMPTS, AUTHORS_PADDING = (30, 30), (130, 50)
 ROBERTA = Config("roberta", 50265, width=768, heads=12, inner=3072, layers=12)
 SHAPES = {
     "tiny": Config("bart", 1000, width=32, heads=2, inner=64, layers=1, decoder_layers=1),
@@ -41,12 +41,12 @@ SHAPES = {
 }
 
 
-def _parts(args: argparse.Namespace, dataset: data.Dataset) -> Parts:
-    if not (shape := SHAPES.get(args.random)):
-        return build_parts(dataset, Settings(plm=args.plm, prompter=args.prompter))
+def _parts(random: str, dataset: data.Dataset) -> Parts:
+    if not (shape := SHAPES.get(random)):
+        return build_parts(dataset, Settings(plm=SMALL.plm, prompter=PAPER.prompter))
     spare = shape.vocabulary - Tokenizer.from_words(dataset.texts).size
     words = Tokenizer.from_words([*dataset.texts, *(f"spare{i}" for i in range(spare))])
-    prompter = Encoder(replace(shape, kind="roberta") if args.random == "tiny" else ROBERTA)
+    prompter = Encoder(replace(shape, kind="roberta") if random == "tiny" else ROBERTA)
     return Parts(Bart(shape), words, Settings(), None, lambda: (prompter, words))
 
 
@@ -96,9 +96,9 @@ def race(steps: dict[str, Step], batches: list[list[Any]], machine: Machine) -> 
 
 
 def measure(args: argparse.Namespace, machine: Machine) -> dict[str, Any]:
-    name = args.dataset or ("world" if args.random else "2wiki")
+    name = "world" if args.random else "2wiki"
     dataset = corpora.load_dataset(name, args.data_dir, sizes=(2000, 1, 1))
-    icap = ICap(replace(_parts(args, dataset), lengths=(args.prompts,) * 2)).to(machine.device)
+    icap = ICap(replace(_parts(args.random, dataset), lengths=AUTHORS_PROMPTS)).to(machine.device)
     if args.compile:  # Past its limit of graphs, Dynamo would silently run the plain code.
         torch._dynamo.config.fail_on_recompile_limit_hit = True
         train.compile_layers(icap)
@@ -118,12 +118,8 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--json", action="store_true")
     add("--work", nargs="+", choices=["train", "recall"], default=["train", "recall"])
-    add("--plm", default="facebook/bart-base")
-    add("--prompter", default="FacebookAI/roberta-base")
-    add("--random", choices=list(SHAPES), help="random weights of this BART's shape: no download")
-    add("--dataset", help="default: 2wiki, or with --random the built-in world")
+    add("--random", choices=list(SHAPES), help="random weights and the world: no download")
     add("--data-dir", type=Path, default=Path("data"))
-    add("--prompts", type=POSITIVE, default=30, help="the prompt length (default: 30)")
     add("--batch", type=POSITIVE, default=16)
     add("--repeats", type=POSITIVE, default=5, help="batches to time (default: 5)")
     add("--compile", action="store_true", help="compile our layers")

@@ -34,7 +34,7 @@ def test_the_benchmark_refuses_to_time_sides_that_disagree():
 
 
 def test_the_benchmarks_json_has_the_documented_keys(capsys):
-    bench.main("--random tiny --batch 2 --prompts 1 --repeats 1 --device cpu --json".split())
+    bench.main("--random tiny --batch 2 --repeats 1 --device cpu --json".split())
     assert {"train_vs_peer", "train_vs_padded", "recall_vs_peer"} < {
         *json.loads(capsys.readouterr().out)
     }

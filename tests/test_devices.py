@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -37,7 +38,6 @@ from icap.runs.folder import Run
 from icap.settings import SMALL
 from icap.text import chunks
 from prompter import METHODS, ICap, build_parts
-from scripts import gpu_check
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -219,32 +219,18 @@ def test_everything_runs_on_a_pretend_accelerator():
 
 @pytest.mark.full
 def test_the_gpu_check_works_at_small_shapes(tmp_path):
-    flags = ["--device", "cpu", "--out", tmp_path / "out"]
-    process = start("scripts/gpu_check.py", *flags)
-    process.communicate()
-    results = json.loads((tmp_path / "out").read_text())
-    assert process.returncode == 0, results
-    assert 0 < results["world"]["result"]["resumed_from_step"] < 30
-    assert results["compiled"]["result"]["train_vs_peer"] > 0
-
-
-def test_the_gpu_check_goes_on_past_a_part_that_fails(tmp_path, monkeypatch):
-    real = gpu_check.python
-    monkeypatch.setattr(gpu_check, "world", lambda _: real("-c", "exit('broken')"))
-    monkeypatch.setattr(gpu_check, "python", lambda *words: json.dumps(words))
-    with pytest.raises(SystemExit, match="True"):
-        gpu_check.main(["--device", "cpu", "--out", str(tmp_path / "out")])
-    results = json.loads((tmp_path / "out").read_text())
-    assert "broken" in results["world"]["error"] and "--compile" in results["compiled"]["result"]
+    command = ["env", "ICAP_CHECK=cpu", sys.executable, "-m", "pytest", ROOT / "tests/gpu_check.py"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    results = json.loads((tmp_path / "gpu-check.json").read_text())
+    assert 0 < results["world"]["resumed_from_step"] < 30
+    assert results["benchmark[compiled]"]["train_vs_peer"] > 0
 
 
 @pytest.mark.full
 def test_the_compiled_benchmark_fails_if_it_runs_out_of_graphs():
     code = "import torch._dynamo, sys; from scripts import bench"
     code += "; torch._dynamo.config.recompile_limit = 1; bench.main(sys.argv[1:])"
-    process = start(
-        "-c", code, *"--random tiny --batch 4 --prompts 2 --work train --compile".split()
-    )
+    process = start("-c", code, *"--random tiny --batch 4 --work train --compile".split())
     assert "recompile" in process.communicate()[1].lower() and process.returncode
 
 
