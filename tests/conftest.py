@@ -109,8 +109,12 @@ def start(*args, **options):
 
 
 def contents(folder):
+    """Every file's bytes, without the commands in run.json, which name the folder."""
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    found = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    if "run.json" in found:
+        found["run.json"] = json.loads(found["run.json"]) | {"commands": None}
+    return found
 
 
 def output(capsys, *flags):

@@ -98,7 +98,7 @@ def test_the_manuals_lora_lives_in_a_script_that_counts_as_source(checkout):
         in python("-c", "import lora, evaluate; evaluate.main()", "a", "--ask", "Who").stdout
     )
     python("-c", "import lora, evaluate; evaluate.main()", "a", "--report", "page.html")
-    assert "python lora.py --dataset" in (root / "page.html").read_text("utf-8")
+    assert "python lora.py --width" in (root / "page.html").read_text("utf-8")
     (root / "lora.py").write_text(LORA.replace("+ self.b(", "+ 2 * self.b("))
     assert "lora.py changed since" in python("lora.py", *flags).stderr
     assert (

@@ -9,7 +9,6 @@ from conftest import EXAMPLE, contents, output, parse_flags, refusal, smoke
 
 import evaluate
 import train
-from icap.report.command import commands_of
 from icap.runs.flags import parse_flags as add_rare_flags
 from icap.runs.folder import Run
 from prompter import METHODS
@@ -120,8 +119,6 @@ def test_a_methods_own_option_is_a_flag_like_any_other(tmp_path, monkeypatch, ca
     monkeypatch.setitem(METHODS, "mine", Mine)
     base = smoke(tmp_path / "base", "--method", "icap", "mine", "--read-rows", "oracle", "--loud")
     assert [Run.open(base).load("mine").option(name) for name in Mine.options] == [2, True]
-    (command,) = commands_of(Run.open(base))
-    assert "--loud" in command and "--own-size" not in command
     changed = ["--method", "mine", "--loud", "--own-size", 3]
     assert "--own-size was 2 and is now 3" in refusal(smoke, base, *changed)
     trainings.clear()

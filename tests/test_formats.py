@@ -82,7 +82,7 @@ def test_a_run_cut_in_a_retired_round_goes_on_from_its_weights(tmp_path, monkeyp
     run = Run.open(go_on(tmp_path, "3-rounds", flags))
     assert "no longer has respell, quick-enhance" in capsys.readouterr().err
     assert reached.any() and starts[0].equal(reached)
-    assert "reader-prefix" in run.trained and not run.unfinished()
+    assert "reader-prefix" in run.trained and not [*run.path.glob("checkpoints/*")]
 
 
 @pytest.mark.parametrize(

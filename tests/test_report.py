@@ -1,5 +1,6 @@
 """The HTML page about a run."""
 
+import html
 import json
 import re
 import shlex
@@ -15,7 +16,6 @@ from data import Example
 from icap import attention
 from icap.report import markup
 from icap.report import page as report
-from icap.report.command import commands_of
 from icap.runs.folder import Run
 from model import Prompts
 from prompter import ICap, Method
@@ -60,25 +60,20 @@ def test_a_report_is_not_written_over_a_folder(finished):
     assert "Name a file" in refusal(evaluate.main, [str(finished), "--report", "."])
 
 
-@pytest.mark.parametrize(
-    "first, variant",
-    [
-        ("--seed 2 --train-seed 0", ""),
-        ("--method prefix --prefix-epochs 2 --prefix-min-steps 5 --no-filler --dtype bfloat16", ""),
-        ("--method prefix --single-pass --prefix-lr 0.5 --read-rows oracle", ""),
-        ("--read-rows icap", "--train-seed 1 --max-steps 3 --icap-lr 0.1 --read-rows icap"),
-    ],
-)
-def test_the_reports_commands_reproduce_the_run(tmp_path, monkeypatch, first, variant):
-    run = smoke(tmp_path / "first", *first.split())
-    if variant:
-        run = smoke(tmp_path / "second", "--from", run, *variant.split())
+def test_the_reports_commands_reproduce_the_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for command in commands_of(Run.open(run)):
-        train.main([*shlex.split(command)[2:], "--device", "cpu"])
-    again = max(tmp_path.glob("runs/*"))
-    for folder in ("weights", "predictions"):
-        assert contents(again / folder) == contents(run / folder)
+    smoke("my base", "--seed", 2, "--train-seed", 0, "--read-rows", "oracle")
+    variant = ["--from", "my base", "--train-seed", 1, "--max-steps", 3, "--read-rows", "oracle"]
+    for method in ("icap", "icap", "prefix"):
+        smoke("variant", *variant, "--method", method)
+    page = report.page(evaluate.scored(Run.open("variant")))
+    commands = html.unescape(re.search("(?s)<pre>(.*?)</pre>", page)[1]).splitlines()
+    assert len(commands) == 3 and all(own.startswith("python train.py ") for own in commands)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(elsewhere)
+    for command in commands:
+        train.main(shlex.split(command)[2:])
+    assert contents(elsewhere / "variant") == contents(tmp_path / "variant")
 
 
 def test_the_report_introduces_the_method_and_says_nothing_of_failures_if_there_are_none(copied):

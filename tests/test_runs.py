@@ -89,7 +89,7 @@ def test_a_second_ctrl_c_stops_at_once_and_says_how_to_go_on(tmp_path, monkeypat
     fail_at_update(monkeypatch, 1, lambda _: [signal.raise_signal(signal.SIGINT) for _ in "12"])
     with pytest.raises(SystemExit, match="130"):
         smoke(tmp_path)
-    assert "same command again" in capsys.readouterr().err and not Run.open(tmp_path).unfinished()
+    assert "same command again" in capsys.readouterr().err and not [*tmp_path.glob("*/*.pt")]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from icap.attention import word_attention
 from icap.checkpoints import read_log
 from icap.files import read_json
 from icap.report import markup
-from icap.report.command import commands_of
 from icap.report.compare import headline, history, spelt
 from icap.report.markup import COLOURS, Html, grid, tag
 from icap.report.replies import describe_step
@@ -146,7 +145,7 @@ def page(scored: Scored, wanted: str | None = None) -> str:
     body = [tag("p", _WORDING["introduction"]), markup.table(cells(result), "scores")]
     body += [tag("p", " ".join(notes(result))), *legend(cells(result))]
     body += [tag("h2", "By number of hops"), grid(_by_hops(scored), "pair")]
-    body += [tag("h2", "Command and settings"), tag("pre", "\n".join(commands_of(run)))]
+    body += [tag("h2", "Command and settings"), tag("pre", "\n".join(run.commands))]
     body += [tag("p", remark) for remark in history(run)]
     settings = markup.glossary({f"--{key}": spelt(v) for key, v in flat(run.settings).items()})
     body.append(tag("details", tag("summary", "Every setting"), settings))

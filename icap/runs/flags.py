@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -47,7 +48,9 @@ PRESETS, DTYPES = list(MICRO_BATCH), ("float32", "bfloat16", "float16")
 @explained()
 def parse_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
     """Add the rarer flags to the parser, and parse. Only --help-all shows those flags."""
-    explain = "--help-all" in (sys.argv[1:] if argv is None else argv)
+    program, *words = sys.argv if argv is None else ["train.py", *argv]
+    command = ["python"] * program.endswith(".py") + [Path(program).name, *words]
+    explain = "--help-all" in words
     parser.add_argument("--help-all", action="help", help="show every flag")
     group = parser.add_argument_group("rarer flags", _RECIPES if explain else None)
 
@@ -74,14 +77,14 @@ def parse_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> argp
         add(flag(name, "min-steps"), type=COUNT)
         add(flag(name, "lengths"), type=COUNT, nargs=2)
     for name, default in _options().items():
-        taken = ["base", *vars(Settings()), *parser._option_string_actions]
+        taken = ["base", "command", *vars(Settings()), *parser._option_string_actions]
         if name in taken or f"--{flag(name)}" in taken:
             raise UserError(f"a method has the option {name}, but that name is taken. Rename it.")
         if not isinstance(default, int | float | str):
             raise UserError(f"the default of the option {name} must be a number, text or a bool")
         text = f"a method's own option (default: {default})".replace("%", "%%")
         add(flag(name), **_parsing(default, text=text, least=-math.inf))
-    return parser.parse_args(argv)
+    return parser.parse_args(words, argparse.Namespace(command=shlex.join(command)))
 
 
 def _parsing(default: object, least: float = 0, below: float = 2**63, **how: Any) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Run:
     source: Source = field(default_factory=dict)
     predates: dict[str, list[str]] = field(default_factory=dict)  # files edited after a training
     borrowed: list[str] = field(default_factory=list)  # the trainings that --from copied
-    borrowed_with: Values = field(default_factory=dict)  # their --train-seed and --max-steps
+    commands: list[str] = field(default_factory=list)  # those that trained it, and its base
     flags: list[str] = field(default_factory=list)  # the flags that gave its settings
     keeps_defaults: bool = False  # whether it began under other code, with that code's defaults
     retired: list[str] = field(default_factory=list)  # what an older release's enhancement had
@@ -77,7 +77,8 @@ class Run:
                 name: Recipe(**recipe | {"lengths": tuple(recipe["lengths"])})
                 for name, recipe in values["recipes"].items()
             }
-            return Run(path, machine, Settings(**values), **record)
+            kept = {key: value for key, value in record.items() if key in Run.__dataclass_fields__}
+            return Run(path, machine, Settings(**values), **kept)
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path / 'run.json'} is damaged ({error!r}). Restore it.") from None
 
@@ -126,13 +127,9 @@ class Run:
     def predictions_path(self, row: str, split: str = "test") -> Path:
         return self.path / "predictions" / f"{row}.{split}.jsonl"
 
-    def unfinished(self) -> list[str]:
-        """List the trainings that have a checkpoint."""
-        return stems(self.path / "checkpoints", ".pt")
-
     def started(self) -> list[str]:
         """List the trainings that are finished or have a checkpoint."""
-        return [*self.trained, *self.unfinished()]
+        return [*self.trained, *stems(self.path / "checkpoints", ".pt")]
 
     def rows(self) -> list[Row]:
         """List the rows that have test predictions, in the table's order."""

@@ -17,19 +17,16 @@ _RETIRED = ("respell", "quick_enhance", "enhance_until")
 
 def migrate(record: dict[str, Any]) -> dict[str, Any]:
     """Return a record of format 1, 2 or 3 as one of today's. The run's other files are the same."""
-    settings, flags = dict(record["settings"]), record["settings"].get("given")
-    if flags is None:  # Format 1 recorded no flags, so any of its settings may have come from one.
-        flags = {name: name.replace("_", "-") for name in settings}
+    settings = dict(record["settings"])
+    # Format 1 recorded no flags, so any of its settings may have come from one.
+    flags = settings.pop("given", {name: name.replace("_", "-") for name in settings})
     retired = [name.replace("_", "-") for name in _RETIRED if settings.pop(name, False)]
     retired += ["scatter as a second round"] * settings["scatter"]
     if settings["dataset"] == "lot" and not any(settings["sizes"]):
         retired.append("only the facts that chains mention")
-    settings.pop("given", None)
     for name in ("respell", "scatter"):
         settings["recipes"].pop(name, None)
-    # The old checksums of the source describe files that no longer exist.
-    kept = {key: value for key, value in record.items() if key not in ("sources", "trained_in")}
-    return kept | {
+    return record | {
         "settings": _OLD_DEFAULTS | dict.fromkeys(_WERE_OFF, False) | settings,
         "flags": sorted({flag.removeprefix("no-") for flag in flags.values()}),
         "keeps_defaults": True,

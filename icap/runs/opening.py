@@ -54,6 +54,7 @@ def open_run(args: argparse.Namespace) -> Iterator[Job]:
                 run = rule.go_on(old, run)
             elif base:
                 rule.borrow(base, run, methods, args)
+            run.commands = [*dict.fromkeys([*(earlier or run).commands, args.command])]
             models = checks.describe_models(run, dataset, methods, earlier)
             job = Job(run, dataset, methods, args, Journal(path, args.checkpoint_seconds))
             sizes = " / ".join(str(len(split)) for split in dataset.splits.values())

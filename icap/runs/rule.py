@@ -22,8 +22,7 @@ from prompter import METHODS
 _OF_METHODS = """prompter projection-std plain-projection stopper-weight freeze-prompter
 random-prompter uniform-prompts clip-apart hide-context""".split()
 _OF_ORACLE = ["reader", "cite", "swap-names", "extra-questions", "extra data"]
-_RECORDED = ["train-seed", "max-steps"]  # A variant notes the values that its copies had.
-_FREE = [*_RECORDED, "dtype", "steps"]  # A copy serves whatever values these have.
+_FREE = ["train-seed", "max-steps", "dtype", "steps"]  # A copy serves whatever values these have.
 
 
 def _recipe_flags(names: Iterable[str]) -> list[str]:
@@ -118,7 +117,6 @@ def borrow(base: Run, run: Run, methods: list[Row], args: argparse.Namespace) ->
         base.require(name)
     run.borrowed, run.retired = names, base.retired
     run.trained = {n: base.trained[n] for n in names}
-    run.borrowed_with = base.borrowed_with or {key: base.values()[key] for key in _RECORDED}
     run.predates = {name: base.predates[name] for name in names if name in base.predates}
     run.note_edits(names, edits)
     before = f", trained before the edits to {', '.join(edits)}" * bool(edits)
