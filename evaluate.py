@@ -19,7 +19,7 @@ from icap.corpora.records import Prediction, read_predictions
 from icap.devices import Machine
 from icap.errors import UserError, explained, printable
 from icap.files import read_lines, write_json, write_text
-from icap.report import compare, datasets, page, results, sweep
+from icap.report import compare, datasets, pages, results
 from icap.report.replies import Reasoner
 from icap.rows import KINDS, Row, Scope
 from icap.runs.flags import COUNT, DTYPES
@@ -196,11 +196,12 @@ def main(argv: list[str] | None = None) -> None:
             questions = read_lines(args.ask_file) if args.ask_file else {"--ask": args.ask}
             run = _open(args.runs[0], args.device, args.dtype)
             text = Reasoner(run, args.row, args.reask, lot_rule).reply_to(questions, args.json)
-        elif args.compare:  # A comparison lists the edited files itself.
-            each = [scored(Run.open(path)) for path in args.runs]
-            text = sweep.page(each, args.row) if args.report else compare.compared(each, args.json)
+        elif args.compare and args.report:  # A comparison lists the edited files itself.
+            text = pages.comparison_page([scored(Run.open(path)) for path in args.runs], args.row)
+        elif args.compare:
+            text = compare.compared([scored(Run.open(path)) for path in args.runs], args.json)
         elif args.report:
-            text = page.page(scored(_open(args.runs[0], args.device, args.dtype)), args.row)
+            text = pages.run_page(scored(_open(args.runs[0], args.device, args.dtype)), args.row)
         else:
             each = [scored(_open(path, "cpu", None)) for path in args.runs]
             text = compare.averaged(each, args.against, args.json)

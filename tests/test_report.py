@@ -15,7 +15,7 @@ import train
 from data import Example
 from icap import attention
 from icap.report import markup
-from icap.report import page as report
+from icap.report import pages as report
 from icap.runs.folder import Run
 from model import Prompts
 from prompter import ICap, Method
@@ -49,7 +49,7 @@ def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
 
 
 def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished):
-    page = report.page(evaluate.scored(Run.open(finished)))
+    page = report.run_page(evaluate.scored(Run.open(finished)))
     for part in ("<dt>Evi.R*</dt>", "<dt>-reask</dt>", "--width 16", "2 hops", "never taught"):
         assert part in page
     assert re.search("<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune|pointer)", page)
@@ -66,7 +66,7 @@ def test_the_reports_commands_reproduce_the_run(tmp_path, monkeypatch):
     variant = ["--from", "my base", "--train-seed", 1, "--max-steps", 3, "--read-rows", "oracle"]
     for method in ("icap", "icap", "prefix"):
         smoke("variant", *variant, "--method", method)
-    page = report.page(evaluate.scored(Run.open("variant")))
+    page = report.run_page(evaluate.scored(Run.open("variant")))
     commands = html.unescape(re.search("(?s)<pre>(.*?)</pre>", page)[1]).splitlines()
     assert len(commands) == 3 and all(own.startswith("python train.py ") for own in commands)
     (elsewhere := tmp_path / "elsewhere").mkdir()
@@ -81,7 +81,7 @@ def test_the_report_introduces_the_method_and_says_nothing_of_failures_if_there_
     run.save_predictions(
         "icap", "test", [e.question for e in run.gold], [e.facts for e in run.gold]
     )
-    page = report.page(evaluate.scored(run), "icap")
+    page = report.run_page(evaluate.scored(run), "icap")
     assert page.index("iCAP&#x27;s prompter reads") < page.index("<table")
     assert "Why chains fail" not in page and "Our additions to the paper: filler, hiding" in page
 

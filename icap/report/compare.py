@@ -155,6 +155,7 @@ class Side:
         for row in (row for row in self.scores if known and row.training in new):
             same_kind = Row(f"{known[0]}-{row.kind}")
             self.partners[row] = same_kind if same_kind in base.scores else Row(known[0])
+        self.equal = [row for row, scores in self.scores.items() if scores == base.scores.get(row)]
         self.rows = {}
         for row, other in self.partners.items():
             name = row if row == other else f"{row} - {other}"
@@ -163,11 +164,10 @@ class Side:
     def __str__(self) -> str:
         return " + ".join(self.paths)
 
-    def values(self, row: Row, metric: str) -> list[float]:
-        return list(self.scores[row][metric].values())
-
-    def by_seed(self, row: Row, metric: str) -> list[float]:
-        return [means(own.scores[row])[metric] for own in self.each]
+    def figures(self, row: Row, metric: str) -> tuple[list[float], list[float]]:
+        """Return each question's pooled score, and each training seed's mean."""
+        by_seed = [means(own.scores[row])[metric] for own in self.each]
+        return list(self.scores[row][metric].values()), by_seed
 
 
 def sides(each: list[Scored]) -> list[Side]:
@@ -202,21 +202,17 @@ def section(side: Side, base: Side) -> tuple[str, list[list[str]], list[str]]:
     what = [f"{flag} {spelt(old)} → {spelt(new)}" for flag, (old, new) in side.changed.items()]
     what += [f"edited {name}" for name in side.code_changed]
     what += ["another PLM"] * (side.plms != base.plms)
-    lines, same, notes = [["row", "metric", "base", "this", *_HEADINGS]], [], list[str]()
+    lines, notes = [["row", "metric", "base", "this", *_HEADINGS]], list[str]()
     for (name, own), (row, other) in zip(side.rows.items(), side.partners.items(), strict=True):
-        if row == other and not any(found["wins"] + found["losses"] for found in own.values()):
-            same.append(row)
-            continue
-        for metric in headline(own):
-            both = base.values(other, metric), side.values(row, metric)
-            figures = (f"{percent(values):.1f}" for values in both)
+        for metric in headline(own) if row not in side.equal else ():
+            scores, seeds = zip(base.figures(other, metric), side.figures(row, metric), strict=True)
+            figures = (f"{percent(values):.1f}" for values in scores)
             lines.append([name, COLUMNS[metric], *figures, *_cells(own[metric])])
             if (base.each[1:] or side.each[1:]) and row != "unprompted" and not notes:
-                both = base.by_seed(other, metric), side.by_seed(row, metric)
-                old, new = (", ".join(f"{value:.1f}" for value in values) for values in both)
+                old, new = (", ".join(f"{value:.1f}" for value in values) for values in seeds)
                 notes.append(f"{COLUMNS[metric]} of {name} by seed: {old} in the base, {new} here.")
-    if same:
-        notes.append(f"Equal scores on every question: {', '.join(same)}.")
+    if side.equal:
+        notes.append(f"Equal scores on every question: {', '.join(side.equal)}.")
     if lone := sorted({*side.scores, *base.scores} - {*side.partners, *side.partners.values()}):
         notes.append(f"Only on one side: {', '.join(lone)}.")
     notes += history(base.run) + history(side.run)

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from html import escape
+from itertools import cycle
 from pathlib import Path
-from typing import NamedTuple
 
 from icap.files import read_text
-from icap.report.results import with_bounds
+from icap.report.results import bounds, percent, with_bounds
 
 STYLE = read_text(Path(__file__).with_name("style.css"))
 COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#854d0e", "#475569")
@@ -83,26 +83,17 @@ def curves(caption: str, lines: Sequence[tuple[str, _Points]]) -> Html:
     return _chart(caption, f"{10**high:g}", f"{10**low:g}", shapes)
 
 
-class Dot(NamedTuple):
-    colour: str
-    label: str
-    value: float  # in percent
-    singles: list[float]  # the values whose mean this is
-    bounds: list[float]  # the ends of the error bar, between 0 and 100
-
-
-def intervals(caption: str, dots: list[Dot], joined: bool) -> Html:
-    """Draw evenly spaced dots with error bars. A ring shows one of the values behind a mean."""
-    lowest = min(min(dot.bounds[0], *dot.singles) for dot in dots)
-    floor, shapes, centres = 10 * int(lowest / 10), [], []
-    for i, dot in enumerate(dots):
-        colour, heights = dot.colour, (*dot.bounds, dot.value, *dot.singles)
-        shares = ((height - floor) / (100 - floor) for height in heights)
+def intervals(caption: str, dots: list[tuple[str, list[float], list[float]]]) -> Html:
+    """Draw dots with error bars. A dot is a label, its questions' scores, and each seed's mean."""
+    lowest = min(min(bounds(scores)[0], *seeds) for _, scores, seeds in dots)
+    floor, shapes = 10 * int(lowest / 10), []
+    for i, (colour, (label, scores, seeds)) in enumerate(zip(cycle(COLOURS), dots)):
+        mean, ends = percent(scores), bounds(scores)
+        shares = ((height - floor) / (100 - floor) for height in (*ends, mean, *seeds))
         low, high, (x, y), *rings = (_place((i + 0.5) / len(dots), share) for share in shares)
-        title = tag("title", with_bounds(dot.value, dot.bounds))
-        shapes += [_line([low, high], colour), _label(dot.label, x, _BOTTOM + 13, "middle")]
+        title = tag("title", with_bounds(mean, ends))
+        shapes += [_line([low, high], colour), _label(label, x, _BOTTOM + 13, "middle")]
         shapes.append(tag("circle", title, cx=x, cy=y, r=2, fill=colour))
         for _, ring in rings if rings[1:] else ():
             shapes.append(tag("circle", cx=x + 6, cy=ring, r=1.5, fill="none", stroke=colour))
-        centres.append((x, y))
-    return _chart(caption, "100", str(floor), [_line(centres, "#ccd")] * joined + shapes)
+    return _chart(caption, "100", str(floor), shapes)

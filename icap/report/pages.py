@@ -1,14 +1,16 @@
-"""The HTML page about one run."""
+"""The two HTML pages: one about a run, and one that compares runs."""
 
 from collections import Counter
+from itertools import cycle
 from pathlib import Path
 
 from data import Example
 from icap.attention import word_attention
 from icap.checkpoints import read_log
+from icap.errors import UserError
 from icap.files import read_json
 from icap.report import markup
-from icap.report.compare import headline, history, spelt
+from icap.report.compare import NOTE, Side, headline, history, section, sides, spelt
 from icap.report.markup import COLOURS, Html, grid, tag
 from icap.report.replies import describe_step
 from icap.report.results import COLUMNS, Scored, cells, means, notes, results, showcase
@@ -21,14 +23,14 @@ SAMPLES, FAILURES, PICTURES = 6, 3, 3
 _WORDING = read_json(Path(__file__).with_name("wording.json"))  # the page's longer texts
 
 
-def legend(lines: list[list[str]]) -> list[Html]:
+def _legend(lines: list[list[str]]) -> list[Html]:
     rows = [Row(line[0]) for line in lines[1:]]
     shown = {*lines[0], *(row.family for row in rows), *(f"-{row.kind}" for row in rows)}
     meanings = {term: text for term, text in _WORDING["meanings"].items() if term in shown}
     return [tag("h2", "Rows and metrics"), markup.glossary(meanings)]
 
 
-def losses(run: Run, key: str = "loss") -> dict[str, list[tuple[float, float]]]:
+def _losses(run: Run, key: str = "loss") -> dict[str, list[tuple[float, float]]]:
     """Return each training's curve, as (step, loss) points."""
     curves: dict[str, list[tuple[float, float]]] = {}
     for entry in (entry for entry in read_log(run.path) if key in entry):
@@ -139,18 +141,18 @@ def _failures(run: Run, errors: dict[int, int]) -> list[Html]:
     return [tag("h2", "Why chains fail"), tag("p", summary), markup.table(lines)]
 
 
-def page(scored: Scored, wanted: str | None = None) -> str:
+def run_page(scored: Scored, wanted: str | None = None) -> str:
     run, result = scored.run, results(scored)
     row, gold = showcase(run, wanted), run.gold
     body = [tag("p", _WORDING["introduction"]), markup.table(cells(result), "scores")]
-    body += [tag("p", " ".join(notes(result))), *legend(cells(result))]
+    body += [tag("p", " ".join(notes(result))), *_legend(cells(result))]
     body += [tag("h2", "By number of hops"), grid(_by_hops(scored), "pair")]
     body += [tag("h2", "Command and settings"), tag("pre", "\n".join(run.commands))]
     body += [tag("p", remark) for remark in history(run)]
     settings = markup.glossary({f"--{key}": spelt(v) for key, v in flat(run.settings).items()})
     body.append(tag("details", tag("summary", "Every setting"), settings))
 
-    train, valid = losses(run), losses(run, "valid_loss")
+    train, valid = _losses(run), _losses(run, "valid_loss")
     lines = {name: [(COLOURS[0], train[name]), (COLOURS[1], valid.get(name, []))] for name in train}
     body += [tag("h2", "Loss"), tag("p", _WORDING["losses"])]
     body += [grid([markup.curves(name, own) for name, own in lines.items()])]
@@ -167,3 +169,49 @@ def page(scored: Scored, wanted: str | None = None) -> str:
         body += _samples(scored, [i for i in errors if i >= SAMPLES][:FAILURES], row)
     title = "icap: {dataset}, {preset} preset, seed {seed}".format(**vars(run.settings))
     return markup.page(title, body)
+
+
+def _plotted(others: list[Side], wanted: str | None) -> list[Row]:
+    """Choose a row to plot for the base and for each other side: `wanted`, or one that differs."""
+    choices = {row for side in others for pair in side.partners.items() for row in pair}
+    if not all(side.partners for side in others) or wanted not in [*choices, None]:
+        raise UserError(f"--row must be one that the runs share: {', '.join(sorted(choices))}")
+
+    def choose(side: Side) -> tuple[Row, Row]:
+        pairs = side.partners.items()
+        return min(pairs, key=lambda p: (wanted not in p, p[0] in side.equal, "unprompted" in p))
+
+    pairs = list(map(choose, others))
+    return [pairs[0][1], *(row for row, _ in pairs)]
+
+
+def _axis(plotted: list[tuple[Side, Row]]) -> tuple[str, list[str]]:
+    """Sort and label the sides by the one setting that varies. Failing that, number them."""
+    flags = {flag for side, _ in plotted for flag in side.changed} - {"--train-seed"}
+    flags = {flag for flag in flags if not flag.endswith("-min-steps")}  # --NAME-epochs resets it.
+    if len(flags) != 1 or "--method" in flags or any(side.code_changed for side, _ in plotted):
+        return "run", [f"{i} {row}" for i, (_, row) in enumerate(plotted, 1)]
+    value = {side: side.run.values().get(min(flags).removeprefix("--")) for side, _ in plotted}
+    plotted.sort(key=lambda pair: (value[pair[0]] is not None, value[pair[0]]))
+    return min(flags), [spelt(value[side]) for side, _ in plotted]
+
+
+def comparison_page(each: list[Scored], wanted: str | None = None) -> str:
+    base, *others = every = sides(each)
+    axis, labels = _axis(plotted := list(zip(every, _plotted(others, wanted), strict=True)))
+    title, plots = " and ".join(dict.fromkeys(row for _, row in plotted)), []
+    for metric in headline(set.intersection(*(set(side.scores[row]) for side, row in plotted))):
+        figures = (side.figures(row, metric) for side, row in plotted)
+        dots = [(label, *own) for label, own in zip(labels, figures, strict=True)]
+        plots.append(markup.intervals(f"{COLUMNS[metric]} of {title} by {axis}", dots))
+    body, lines = [tag("p", _WORDING["dots"])], []
+    for colour, label, (side, row) in zip(cycle(COLOURS), labels, plotted, strict=False):
+        body.append(tag("div", tag("span", "■ ", style=f"color: {colour}"), f"{label}: {side}"))
+        lines += [(colour, c) for own in side.each if (c := _losses(own.run).get(row.training))]
+    plots += [markup.curves(f"Training loss of {title}", lines)] if lines else []
+    body += [grid(plots, "wide"), tag("h2", f"Paired differences from {base}"), tag("p", NOTE)]
+    for heading, table, remarks in (section(side, base) for side in others):
+        tables = [markup.table(table, "paired")] if table[1:] else []
+        body += [tag("h3", heading), *tables, tag("p", " ".join(remarks))]
+    body += _legend(cells(results(each[0])))
+    return markup.page(f"icap: a comparison by {axis} on {base.run.settings.dataset}", body)
