@@ -89,20 +89,15 @@ class Word(NamedTuple):
 
 
 @torch.no_grad()
-def slot_attention(method: ICap, context: tuple[str, ...]) -> Tensor:
-    """Return the slots' mean attention to each position of the input: [layers, T]."""
+def word_attention(method: ICap, context: tuple[str, ...]) -> list[Word]:
+    """Return the slots' mean attention to each word. Special tokens and the slots are left out."""
+    if not len(method.slots):
+        return []
     with _watching(method.prompter) as seen:
         method.prompt([context])
     layers = torch.cat([own for block, own in seen.items() if isinstance(block, Attention)])
-    return layers[:, :, 1 : 1 + len(method.slots)].float().mean((1, 2)).cpu()
-
-
-def word_attention(method: ICap, context: tuple[str, ...]) -> list[Word]:
-    """Sum the attention over each word's tokens. Special tokens and the slots are left out."""
-    if not len(method.slots):
-        return []
-    tokenizer, weights = method.prompter_tokenizer, slot_attention(method, context)
-    position = 1 + len(method.slots)
+    tokenizer, position = method.prompter_tokenizer, 1 + len(method.slots)
+    weights = layers[:, :, 1:position].float().mean((1, 2)).cpu()  # [layers, T]
     words: list[tuple[int, str, Tensor]] = []
     for part, text in enumerate(context):
         for word, tokens in tokenizer.words(text):

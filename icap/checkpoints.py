@@ -86,7 +86,7 @@ class Journal:
             log, done = read_log(folder), progress.step
             kept = [entry for entry in log if entry["training"] != name or entry["step"] <= done]
             machine.write(lambda: write_records(folder / "log.jsonl", kept))
-        self._plan_save(0)
+        self._saved, self._save_took = time.monotonic(), 0.0
         with machine.progress(name, self._steps, progress.step) as self._bar, self._signals():
             yield progress
         best = f", {100 * progress.best_score[0]:.1f}% of valid targets exact" * bool(progress.best)
@@ -101,7 +101,10 @@ class Journal:
         self._bar.update()
         if step % LOG_EVERY == 0 or ends_epoch:
             self._log(machine.mean(torch.stack(progress.unlogged).mean()), valid)
-            if self._path and machine.greatest(int(time.monotonic() >= self._next_save)):
+            # By default we save every three minutes, unless that takes over 5% of the time.
+            chosen = self.checkpoint_seconds
+            pause = max(180, 19 * self._save_took) if chosen is None else chosen
+            if self._path and machine.greatest(int(time.monotonic() >= self._saved + pause)):
                 self._save(self._path)
         if self._path and (number := machine.greatest(self._signal)):
             self._save(self._path)
@@ -149,12 +152,7 @@ class Journal:
         state = vars(self._progress) | {"unlogged": unlogged, "scaler": self._scaler.state_dict()}
         state["optimizer"] = self._optimizer.state_dict()
         self._machine.write(lambda: save_checkpoint(path, state))
-        self._plan_save(time.monotonic() - began)
-
-    def _plan_save(self, last_took: float) -> None:
-        """By default, save every three minutes, or less often if that took over 5% of the time."""
-        pause = self.checkpoint_seconds
-        self._next_save = time.monotonic() + (max(180, 19 * last_took) if pause is None else pause)
+        self._saved, self._save_took = time.monotonic(), time.monotonic() - began
 
     @contextmanager
     def _signals(self) -> Iterator[None]:

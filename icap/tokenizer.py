@@ -54,15 +54,12 @@ class Tokenizer:
     @staticmethod
     def load(name: str | Path) -> "Tokenizer":
         path = find(name, "tokenizer.json", "vocab.json", "vocab.txt", beside=_SETTINGS)
-        merges = find(name, "merges.txt") if path.name == "vocab.json" else None
         try:
-            backend = _read_backend(path, merges)
+            backend = _read_backend(name, path)
         except UserError:
             raise
         except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"{path} is damaged ({error}). Restore it.") from None
-        if path.name != "tokenizer.json":  # That file holds its own added tokens.
-            _refuse_added_tokens(path, backend.get_vocab())
         tokenizer = Tokenizer(backend)
         tokenizer._spellings = _beside(path, "spellings.json")
         return tokenizer
@@ -176,31 +173,27 @@ def _beside(path: Path, filename: str = "tokenizer_config.json") -> dict[str, An
     return read_json(path.with_name(filename)) if path.with_name(filename).exists() else {}
 
 
-def _read_backend(path: Path, merges: Path | None) -> tokenizers.Tokenizer:
+def _read_backend(name: str | Path, path: Path) -> tokenizers.Tokenizer:
     """Read a tokenizer.json, or BERT's vocab.txt, or BART's vocab.json with its merges."""
-    if path.name == "vocab.txt":
-        lowercase = _beside(path).get("do_lower_case", True)
-        lines = read_text(path).rstrip("\n").split("\n")
-        vocabulary = {line.rstrip(): i for i, line in enumerate(lines)}
-        bert = tokenizers.BertWordPieceTokenizer(vocabulary, lowercase=lowercase)
-        return tokenizers.Tokenizer.from_str(bert.to_str())
-    if not merges:
+    if path.name == "tokenizer.json":
         return tokenizers.Tokenizer.from_str(read_text(path))
-    lines = [line for line in read_text(merges).split("\n") if not line.startswith("#version")]
-    pairs: Any = [tuple(line.split(" ")) for line in lines if line.strip()]
-    backend = tokenizers.Tokenizer(models.BPE(read_json(path), pairs))
-    backend.add_special_tokens([own for own in SPECIALS if backend.token_to_id(own) is not None])
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(_beside(path).get("add_prefix_space", False))
-    backend.decoder = decoders.ByteLevel()
-    return backend
-
-
-def _refuse_added_tokens(path: Path, vocabulary: dict[str, int]) -> None:
-    """Without the tokens that were added to a vocabulary, our ids would not be the model's."""
-    listed_too = _beside(path).get("added_tokens_decoder", {}).values()
-    added = [*_beside(path, "added_tokens.json"), *(token["content"] for token in listed_too)]
-    if lacking := [token for token in added if token not in vocabulary]:
+    options, is_bert = _beside(path), path.name == "vocab.txt"
+    lines = read_text(path if is_bert else find(name, "merges.txt")).rstrip("\n").split("\n")
+    vocabulary = {line.rstrip(): i for i, line in enumerate(lines)} if is_bert else read_json(path)
+    # Without the tokens that were added to a vocabulary, our ids would not be the model's.
+    added = [token["content"] for token in options.get("added_tokens_decoder", {}).values()]
+    if lacking := {*added, *_beside(path, "added_tokens.json")} - vocabulary.keys():
         raise UserError(
-            f"{path} lacks the model's added tokens, such as {lacking[0]}. Save the model with a "
+            f"{path} lacks the model's added tokens, such as {min(lacking)}. Save the model with a "
             "fast tokenizer, which writes them into tokenizer.json."
         )
+    if is_bert:
+        lowercase = options.get("do_lower_case", True)
+        bert = tokenizers.BertWordPieceTokenizer(vocabulary, lowercase=lowercase)
+        return tokenizers.Tokenizer.from_str(bert.to_str())
+    merges = [line for line in lines if line.strip() and not line.startswith("#version")]
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, [tuple(m.split(" ")) for m in merges]))
+    backend.add_special_tokens([own for own in SPECIALS if own in vocabulary])
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(options.get("add_prefix_space", False))
+    backend.decoder = decoders.ByteLevel()
+    return backend

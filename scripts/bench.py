@@ -99,41 +99,37 @@ def measure(args: argparse.Namespace, machine: Machine) -> dict[str, Any]:
     name = "world" if args.random else "2wiki"
     dataset = corpora.load_dataset(name, args.data_dir, sizes=(2000, 1, 1))
     icap = ICap(replace(_parts(args.random, dataset), lengths=AUTHORS_PROMPTS)).to(machine.device)
+    examples, steps = dataset.splits["train"], sides(icap, dataset.steps, machine)
+    drawn = data.epochs(data.step_pairs(examples), args.batch, "bench", 0, args.repeats)
+    batches: Any = {"train": [own for _, own, _ in drawn], "recall": chunks(examples, args.batch)}
     if args.compile:  # Past its limit of graphs, Dynamo would silently run the plain code.
         torch._dynamo.config.fail_on_recompile_limit_hit = True
         train.compile_layers(icap)
-    examples, steps = dataset.splits["train"], sides(icap, dataset.steps, machine)
-    drawn = data.epochs(data.step_pairs(examples), args.batch, "bench", 0, args.repeats)
-    result: dict[str, Any] = {}
-    batches: Any = {"train": [own for _, own, _ in drawn], "recall": chunks(examples, args.batch)}
-    for work in args.work:
-        result[work] = race(steps[work], batches[work][: args.repeats], machine)
-        for side in list(result[work])[1:]:
-            result[f"{work}_vs_{side}"] = statistics.median(result[work][side]["ratios"])
-    return result
+        del steps["recall"]  # Decoding is never compiled.
+    return {work: race(steps[work], batches[work][: args.repeats], machine) for work in steps}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--json", action="store_true")
-    add("--work", nargs="+", choices=["train", "recall"], default=["train", "recall"])
     add("--random", choices=list(SHAPES), help="random weights and the world: no download")
     add("--data-dir", type=Path, default=Path("data"))
     add("--batch", type=POSITIVE, default=16)
     add("--repeats", type=POSITIVE, default=5, help="batches to time (default: 5)")
-    add("--compile", action="store_true", help="compile our layers")
+    add("--compile", action="store_true", help="compile our layers, and time only training")
     add("--device")
     add("--dtype", choices=DTYPES)
     args = parser.parse_args(argv)
     with explained(), devices.start(args.device, args.dtype, args.batch, args.compile) as machine:
         result = measure(args, machine)
-    lines = [["work", "median s", "our speed-up", "range"]]
-    for work, side, own in ((w, s, own) for w in args.work for s, own in result[w].items()):
+    lines, gains = [["work", "median s", "our speed-up", "range"]], {}
+    for work, side, own in ((w, s, own) for w in result for s, own in result[w].items()):
         seconds, gain = (statistics.median(own[key]) for key in ("times", "ratios"))
         spread = f"{min(own['ratios']):.2f}–{max(own['ratios']):.2f}"
         lines.append([f"{work}, {side}", f"{seconds:.3g}", f"{gain:.2f}×", spread])
-    print(json.dumps(result) if args.json else markdown(lines))
+        gains |= {f"{work}_vs_{side}": gain} if side != "ours" else {}
+    print(json.dumps(result | gains) if args.json else markdown(lines))
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def test_world(noted, tmp_path):
     assert small or noted["rows"]["icap"]["evi_r_star"] >= 70  # No prompt gets about 38.
 
 
-@pytest.mark.parametrize("flags", ["", "--compile --work train"], ids=["eager", "compiled"])
+@pytest.mark.parametrize("flags", ["", "--compile"], ids=["eager", "compiled"])
 def test_benchmark(noted, flags):
     command = f"-m scripts.bench --json --device {DEVICE} --random {RESULTS['shape']} {flags}"
     noted |= json.loads(python(*command.split()))

@@ -230,7 +230,7 @@ def test_the_gpu_check_works_at_small_shapes(tmp_path):
 def test_the_compiled_benchmark_fails_if_it_runs_out_of_graphs():
     code = "import torch._dynamo, sys; from scripts import bench"
     code += "; torch._dynamo.config.recompile_limit = 1; bench.main(sys.argv[1:])"
-    process = start("-c", code, *"--random tiny --batch 4 --work train --compile".split())
+    process = start("-c", code, *"--random tiny --batch 4 --compile".split())
     assert "recompile" in process.communicate()[1].lower() and process.returncode
 
 

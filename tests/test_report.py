@@ -53,7 +53,7 @@ def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished):
     for part in ("<dt>Evi.R*</dt>", "<dt>-reask</dt>", "--width 16", "2 hops", "never taught"):
         assert part in page
     assert re.search("<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune|pointer)", page)
-    assert re.search(r"nearest</small><div>(\S+ -?\d\.\d\d( · )?){8}<", page)
+    assert re.search(r"prompts nearest to: (\S+ \(-?\d\.\d\d\)(, )?)+<", page)
 
 
 def test_a_report_is_not_written_over_a_folder(finished):
@@ -111,8 +111,8 @@ def test_the_attention_picture_has_the_weights_that_transformers_reports(parts, 
     x = torch.cat([x[:1], method.slots, x[1:]])[None]
     layers = theirs(inputs_embeds=x, output_attentions=True).attentions
     expected = torch.stack([layer[0, :, 1:6].mean((0, 1)) for layer in layers])
-    torch.testing.assert_close(attention.slot_attention(method, context), expected)
-    words = attention.word_attention(method, context)
+    words, first = attention.word_attention(method, context), 6
     assert [word.text for word in words] == " ".join(context).split()
-    ratio = words[-1].weights[0] / words[0].weights[0]
-    assert ratio == pytest.approx((expected[0, -2] / expected[0, 6]).item(), rel=1e-4)
+    for word, position in ((words[1], first + 1), (words[-1], -2)):
+        ratios = torch.tensor(word.weights) / torch.tensor(words[0].weights)
+        torch.testing.assert_close(ratios, expected[:, position] / expected[:, first])

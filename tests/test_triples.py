@@ -245,16 +245,11 @@ def test_a_spreadsheet_and_n_triples_are_named_with_what_to_export(tmp_path):
     assert "N-Triples" in refusal(converted, path, tmp_path / "out")
 
 
-def test_the_converter_shows_three_questions_and_warns_of_a_relation_that_is_no_noun(
-    tmp_path, capsys
-):
+def test_the_converter_shows_three_questions(tmp_path, capsys):
     converted(EXAMPLE / "books.csv", tmp_path / "books")
     said = capsys.readouterr().err
     assert said.count("\n  What is") == 3 and said.count("\n    ") == 1 + 2 + 3
     assert "warning" not in said
-    for relation in ("was born in", "locatedIn", "has_part", "directed"):
-        read_triples(written(tmp_path, "subject,relation,object", "{s}," + relation + ",{o}"))
-        assert f"What is the {relation} of" in capsys.readouterr().err
 
 
 def staff(departments):

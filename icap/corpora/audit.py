@@ -16,10 +16,6 @@ _MAYBE_MISSING = r"(?i)[(<]?(n[./]?a\.?|null|none|nan|nat|nil|unknown|missing)[)
 # Brackets, quotes, list markers, language tags and data types, at either end of a name.
 _CLOSERS = r"""[)\]}>"'”’.,; ]"""
 _WRAPPING = rf"""^(\d+[.)] |[-*•] )?[(\[{{<"'“‘ ]*|(?<!{_CLOSERS}){_CLOSERS}*(@[\w-]+|\^\^\S+)?$"""
-_NOT_A_NOUN = (
-    r"^(is|are|was|were|has|have|had|wrote|likes|owns|knows|born)\b"
-    r"|\b(in|of|by|at|to|on|from|with|for|as)$|^\w{2,}[^e\W]ed$"
-)
 
 
 def read_triples(
@@ -70,11 +66,5 @@ def read_triples(
     relations = [name for name, _ in Counter(fact.relation for fact in lines).most_common()]
     plain = {name: unicodedata.normalize("NFKC", name).lower() for name in relations}
     usual = {plain[name]: name for name in reversed(relations)}
-    spaced = {name: re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", name).lower() for name in usual.values()}
-    if odd := [name for name, words in spaced.items() if re.search(_NOT_A_NOUN, words)]:
-        warn(
-            f'some relations do not read as nouns, as in "What is the {odd[0]} of …?" Rename them, '
-            f"as from 'was born in' to 'birthplace': {', '.join(odd[:8])}"
-        )
     facts = (fact._replace(relation=usual[plain[fact.relation]]) for fact in lines)
     return list(dict.fromkeys(facts))

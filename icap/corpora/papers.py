@@ -29,31 +29,24 @@ WIKI_RELATIONS = (
 
 def fetch_lines(data_dir: Path, name: str) -> list[str]:
     """Return the lines of one file. A file that is already there is used without the network."""
-    path = data_dir / name
+    path, url = data_dir / name, f"{URL}/{name}"
     if not path.exists():
-        _download(name, path)
+        tell(f"downloading {url}")
+        try:
+            with urllib.request.urlopen(url, timeout=60) as response:
+                content = response.read()
+        except (OSError, HTTPException) as error:
+            remedy = f"{download_remedy(error)} You can also save the file as {path}."
+            raise UserError(f"could not download {url}: {error}. {remedy}") from None
+        if hashlib.sha256(content).hexdigest() != SHA256[name]:
+            raise UserError(f"{url} arrived with the wrong checksum and was not kept. Try again.")
+        with atomic(path) as partial:
+            partial.write_bytes(content)
     # A copy that gained a BOM, CRLF or blank lines on its way here is still the same data.
     lines = [line for line in read_text(path).split("\n") if line.strip()]
     if hashlib.sha256("\n".join([*lines, ""]).encode()).hexdigest() != SHA256[name]:
         raise UserError(f"{path} has the wrong checksum. Delete it to have it downloaded again.")
     return lines
-
-
-def _download(name: str, path: Path) -> None:
-    url = f"{URL}/{name}"
-    tell(f"downloading {url}")
-    try:
-        with urllib.request.urlopen(url, timeout=60) as response:
-            content = response.read()
-    except (OSError, HTTPException) as error:
-        raise UserError(
-            f"could not download {url}: {error}. {download_remedy(error)} "
-            f"You can also save the file as {path}."
-        ) from None
-    if hashlib.sha256(content).hexdigest() != SHA256[name]:
-        raise UserError(f"{url} arrived with the wrong checksum and was not kept. Try again.")
-    with atomic(path) as partial:
-        partial.write_bytes(content)
 
 
 def _authors_rows(root: Path, folder: str, split: str) -> Iterator[tuple[str, list[str], str]]:

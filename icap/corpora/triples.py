@@ -19,6 +19,7 @@ _MOST_TRAINING = 10_000  # questions
 # {r} is the last relation of the walk, and {x} describes that fact's subject.
 _PHRASINGS = read_text(Path(__file__).with_name("phrasings.txt")).splitlines()
 _INNER_PHRASINGS = ["the {r} of {x}", "the {r} of {x}", "{x}'s {r}"]  # for the earlier relations
+_ADVICE = "If these read badly, make each relation a noun, such as birthplace for was born in."
 _Splits = dict[str, list[Walk]]
 
 
@@ -148,7 +149,7 @@ def dataset_rows(facts: list[Triple], hops: int, seed: int) -> dict[str, list[di
     if left_out := len(facts) - len(used) - (len(splits["train"]) - len(train)):
         warn(f"{left_out:,} facts are in no question, so the PLM will not learn them")
     how = "use only held-out facts" if held else "are new, but training chains may use their facts"
-    tell(f"{len(facts):,} different facts. Valid and test chains {how}. Do these read well?")
+    tell(f"{len(facts):,} different facts. Valid and test chains {how}. {_ADVICE}")
     for chain in sorted({len(chain): chain for chain in train}.values(), key=len)[:3]:
         tell("\n    ".join([f"  {_question(chain)}", *map(Template(SUBJECT_FIRST).text, chain)]))
 

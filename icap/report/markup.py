@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from html import escape
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 
 from icap.files import read_text
@@ -42,9 +42,9 @@ def grid(blocks: list[Html], kind: str = "") -> Html:
     return tag("div", *blocks, class_=f"grid {kind}")
 
 
-def glossary(meanings: dict[str, str]) -> Html:
+def glossary(title: str, meanings: dict[str, str]) -> Html:
     entries = ((tag("dt", term), tag("dd", meaning)) for term, meaning in meanings.items())
-    return tag("dl", *(part for entry in entries for part in entry))
+    return tag("details", tag("summary", title), tag("dl", *chain.from_iterable(entries)))
 
 
 def _chart(caption: str, top: str, bottom: str, shapes: list[Html]) -> Html:

@@ -12,7 +12,7 @@ from icap.files import read_json
 from icap.report import markup
 from icap.report.compare import NOTE, Side, headline, history, section, sides, spelt
 from icap.report.markup import COLOURS, Html, grid, tag
-from icap.report.replies import describe_step
+from icap.report.replies import describe_step, details
 from icap.report.results import COLUMNS, Scored, cells, means, notes, results, showcase
 from icap.rows import Row
 from icap.runs.changes import flat
@@ -21,13 +21,7 @@ from prompter import ICap, Method
 
 SAMPLES, FAILURES, PICTURES = 6, 3, 3
 _WORDING = read_json(Path(__file__).with_name("wording.json"))  # the page's longer texts
-
-
-def _legend(lines: list[list[str]]) -> list[Html]:
-    rows = [Row(line[0]) for line in lines[1:]]
-    shown = {*lines[0], *(row.family for row in rows), *(f"-{row.kind}" for row in rows)}
-    meanings = {term: text for term, text in _WORDING["meanings"].items() if term in shown}
-    return [tag("h2", "Rows and metrics"), markup.glossary(meanings)]
+_LEGEND = markup.glossary("What the rows and the metrics mean", _WORDING["meanings"])
 
 
 def _losses(run: Run, key: str = "loss") -> dict[str, list[tuple[float, float]]]:
@@ -38,21 +32,17 @@ def _losses(run: Run, key: str = "loss") -> dict[str, list[tuple[float, float]]]
     return curves
 
 
-def _by_hops(scored: Scored) -> list[Html]:
-    hops, blocks = [len(example.facts) for example in scored.run.gold], []
+def _by_hops(scored: Scored) -> list[list[str]]:
+    """Tabulate the main metrics by the length of the gold chain."""
+    hops = [len(example.facts) for example in scored.run.gold]
     lengths = sorted(set(hops))
-    found = {
-        row: [means([s for s, own in zip(scores, hops, strict=True) if own == n]) for n in lengths]
-        for row, scores in scored.scores.items()
-    }
-    for metric in headline({metric for each in found.values() for own in each for metric in own}):
-        lines = [[COLUMNS[metric], *(f"{n} hop{'s' * (n > 1)}" for n in lengths)]]
-        lines.append(["questions", *(str(hops.count(n)) for n in lengths)])
-        for row, each in found.items():
-            figures = [f"{own[metric]:.1f}" if metric in own else "" for own in each]
-            lines += [[row, *figures]] if any(figures) else []
-        blocks.append(markup.table(lines))
-    return blocks
+    lines = [["row", "metric", *(f"{n} hop{'s' * (n > 1)} ({hops.count(n)})" for n in lengths)]]
+    for row, scores in scored.scores.items():
+        each = [means([s for s, h in zip(scores, hops, strict=True) if h == n]) for n in lengths]
+        for metric in headline(means(scores)):
+            figures = (f"{own[metric]:.1f}" if metric in own else "" for own in each)
+            lines.append([row, COLUMNS[metric], *figures])
+    return lines
 
 
 def _same(fact: str, other: str) -> bool:
@@ -88,10 +78,6 @@ def _samples(scored: Scored, numbers: list[int], row: Row) -> list[Html]:
     return articles
 
 
-def _labelled(label: str, *line: object) -> Html:
-    return tag("div", tag("small", label), tag("div", *line), class_="layer")
-
-
 def _layers(method: ICap, context: tuple[str, ...]) -> list[Html]:
     words, layers = word_attention(method, context), []
     for layer in range(method.prompter.config.layers if words else 0):
@@ -102,7 +88,8 @@ def _layers(method: ICap, context: tuple[str, ...]) -> list[Html]:
             shade = f"background: rgb(255 170 0 / {weight / strongest:.2f})"
             line.append(" | " if i and word.part != words[i - 1].part else " ")
             line.append(tag("span", word.text, style=shade, title=f"{weight:.1%}"))
-        layers.append(_labelled(f"layer {layer + 1}", *line))
+        label = tag("small", f"layer {layer + 1}")
+        layers.append(tag("div", label, tag("div", *line), class_="layer"))
     return layers
 
 
@@ -110,13 +97,9 @@ def _picture(method: Method, question: str, facts: list[str]) -> list[Html]:
     steps = []
     for step, fact in enumerate(facts):
         context = (question, *facts[:step])
-        inside = _layers(method, context) if isinstance(method, ICap) else []
-        if "cloze" in (found := describe_step(method, context)):
-            inside.append(_labelled("asked", found["cloze"]))
-        if "nearest" in found:
-            words = " · ".join(f"{word} {cosine:.2f}" for word, cosine in found["nearest"])
-            inside.append(_labelled("nearest", words))
-        steps += [tag("h4", f"Step {step + 1} recalls: {fact}"), *inside] if inside else []
+        if told := details(describe_step(method, context)):
+            steps += [tag("h4", f"Step {step + 1} recalls: {fact}"), tag("small", told)]
+            steps += _layers(method, context) if isinstance(method, ICap) else []
     return [tag("article", tag("h3", question), *steps, class_="attention")] if steps else []
 
 
@@ -145,12 +128,12 @@ def run_page(scored: Scored, wanted: str | None = None) -> str:
     run, result = scored.run, results(scored)
     row, gold = showcase(run, wanted), run.gold
     body = [tag("p", _WORDING["introduction"]), markup.table(cells(result), "scores")]
-    body += [tag("p", " ".join(notes(result))), *_legend(cells(result))]
-    body += [tag("h2", "By number of hops"), grid(_by_hops(scored), "pair")]
+    body += [tag("p", " ".join(notes(result))), _LEGEND]
+    body += [tag("h2", "By number of hops (and questions)"), markup.table(_by_hops(scored))]
     body += [tag("h2", "Command and settings"), tag("pre", "\n".join(run.commands))]
     body += [tag("p", remark) for remark in history(run)]
-    settings = markup.glossary({f"--{key}": spelt(v) for key, v in flat(run.settings).items()})
-    body.append(tag("details", tag("summary", "Every setting"), settings))
+    settings = {f"--{key}": spelt(value) for key, value in flat(run.settings).items()}
+    body.append(markup.glossary("Every setting", settings))
 
     train, valid = _losses(run), _losses(run, "valid_loss")
     lines = {name: [(COLOURS[0], train[name]), (COLOURS[1], valid.get(name, []))] for name in train}
@@ -209,9 +192,8 @@ def comparison_page(each: list[Scored], wanted: str | None = None) -> str:
         body.append(tag("div", tag("span", "■ ", style=f"color: {colour}"), f"{label}: {side}"))
         lines += [(colour, c) for own in side.each if (c := _losses(own.run).get(row.training))]
     plots += [markup.curves(f"Training loss of {title}", lines)] if lines else []
-    body += [grid(plots, "wide"), tag("h2", f"Paired differences from {base}"), tag("p", NOTE)]
+    body += [grid(plots, "wide"), _LEGEND, tag("h2", f"Differences from {base}"), tag("p", NOTE)]
     for heading, table, remarks in (section(side, base) for side in others):
         tables = [markup.table(table, "paired")] if table[1:] else []
         body += [tag("h3", heading), *tables, tag("p", " ".join(remarks))]
-    body += _legend(cells(results(each[0])))
     return markup.page(f"icap: a comparison by {axis} on {base.run.settings.dataset}", body)

@@ -31,6 +31,21 @@ def describe_step(method: Method, context: tuple[str, ...]) -> dict[str, Any]:
     return step
 
 
+def details(step: dict[str, Any]) -> str:
+    """Put a step's description into words."""
+    said = [f"stop probability {step['stop']:.2f}"] if "stop" in step else []
+    if "attended" in step:
+        said.append(f"most attended: {', '.join(step['attended'])}")
+    if "cloze" in step:
+        said.append(f"asked: {step['cloze']}")
+    if "nearest" in step:
+        # A word that is nearest to several prompts keeps its best cosine.
+        cosines = dict(sorted(step["nearest"], key=lambda pair: pair[1]))
+        best = sorted(cosines, key=lambda word: -cosines[word])[:4]
+        said.append("prompts nearest to: " + ", ".join(f"{w} ({cosines[w]:.2f})" for w in best))
+    return "; ".join(said)
+
+
 @dataclass(frozen=True)
 class Reply:
     """What a run says to a question. Printed, it shows the chain step by step."""
@@ -70,18 +85,7 @@ class Reply:
         for number, step in enumerate(self.steps, 1):
             invented = step.get("taught") is False
             lines.append(f"  {number}. {step['fact']}" + "  (never taught)" * invented)
-            details = [f"stop probability {step['stop']:.2f}"] if "stop" in step else []
-            if "attended" in step:
-                details.append(f"most attended: {', '.join(step['attended'])}")
-            if "cloze" in step:
-                details.append(f"asked: {step['cloze']}")
-            if "nearest" in step:
-                # A word that is nearest to several prompts keeps its best cosine.
-                cosines = dict(sorted(step["nearest"], key=lambda pair: pair[1]))
-                best = sorted(cosines, key=lambda word: -cosines[word])[:4]
-                words = ", ".join(f"{word} ({cosines[word]:.2f})" for word in best)
-                details.append(f"prompts nearest to: {words}")
-            lines += [f"     {'; '.join(details)}"] if details else []
+            lines += [f"     {more}"] if (more := details(step)) else []
         lines += [f"Citing: {self.citation}"] if self.citation else []
         if self.answer is None:
             lines.append("No answer: the read stage has not run for this row.")

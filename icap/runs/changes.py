@@ -58,16 +58,12 @@ def _checksum(*paths: Path) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _our_files() -> dict[Path, str]:
-    """Name the files that can change a result. The others only store or show results."""
-    package, root = Path(icap.__file__).parent, Path(data.__file__).parent
-    paths = [*package.glob("*.py"), *package.glob("extras/*.py"), *package.glob("corpora/*.py")]
-    files = {path: f"icap/{path.relative_to(package).as_posix()}" for path in paths}
-    files |= {root / f"{name}.py": f"{name}.py" for name in icap.ROOT_MODULES}
-    return {path.resolve(): name for path, name in files.items() if name != "convert.py"}
-
-
-_FILES = _our_files()
+# These files can change a result. The others only store or show results.
+_PACKAGE, _ROOT = Path(icap.__file__).resolve().parent, Path(data.__file__).resolve().parent
+_PATHS = [path for part in (".", "extras", "corpora") for path in (_PACKAGE / part).glob("*.py")]
+_FILES = {path: f"icap/{path.relative_to(_PACKAGE).as_posix()}" for path in _PATHS}
+_FILES |= {_ROOT / f"{name}.py": f"{name}.py" for name in icap.ROOT_MODULES}
+del _FILES[_ROOT / "convert.py"]
 # The files are read at import, so this describes the code that is running.
 SOURCE = {name: f"{name} {_checksum(path)}" for path, name in sorted(_FILES.items())}
 

@@ -157,11 +157,11 @@ def settings_for(given: Values, dataset: str, base: Settings | None = None) -> S
     return settings
 
 
-def as_flags(values: Values) -> list[str]:
-    """Write values as the words of a command line."""
+def as_flags(values: Values) -> str:
+    """Write values as the flags of a command line."""
     words = []
     for key, value in values.items():
         words.append(f"--no-{key}" if value is False else f"--{key}")
         if not isinstance(value, bool):
             words += map(str, value) if isinstance(value, tuple | list) else [str(value)]
-    return words
+    return shlex.join(words)

@@ -1,7 +1,6 @@
 """The rule for runs: when a command may go on in a folder, and what `--from` may borrow."""
 
 import argparse
-import shlex
 import shutil
 from collections.abc import Iterable
 from dataclasses import replace
@@ -72,7 +71,7 @@ def settings_to_go_on(old: Run, settings: Settings, given: Values, ignore_edits:
     kept = {key: was for key, (was, _) in found.items() if key not in chosen}
     if not (kept and old.keeps_defaults) or found.keys() & {"dataset", "preset", "seed"}:
         return settings
-    warn(f"{old.path} keeps the defaults that it began with: {shlex.join(as_flags(kept))}")
+    warn(f"{old.path} keeps the defaults that it began with: {as_flags(kept)}")
     return changed(settings, kept)
 
 
@@ -84,7 +83,7 @@ def go_on(old: Run, new: Run) -> Run:
     unused = [*map(flag, now.options.keys() - in_use), *_recipe_flags(now.recipes.keys() - started)]
     if found := old.differences(new, ["dtype", *unused]):
         values = {key: value for key, (_, value) in found.items() if " " not in key}
-        command = shlex.join(as_flags({"from": old.path, "out": "NEW"} | values))
+        command = as_flags({"from": old.path, "out": "NEW"} | values)
         way = f"try the change on the same PLM: python train.py {command}"
         if "enhance" not in old.trained or _bearing_on_plm(old, new):
             way = "choose another --out. That needs a PLM of its own, so --from cannot help."
