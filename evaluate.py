@@ -19,7 +19,7 @@ from icap.corpora.records import Prediction, read_predictions
 from icap.devices import Machine
 from icap.errors import UserError, explained, printable
 from icap.files import read_lines, write_json, write_text
-from icap.report import compare, datasets, pages, results
+from icap.report import compare, pages, results
 from icap.report.replies import Reasoner
 from icap.rows import KINDS, Row, Scope
 from icap.runs.flags import COUNT, DTYPES
@@ -191,7 +191,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_flags(argv)
     with explained(out_of_memory="Close other programs, or choose a --device with more memory."):
         if not args.runs:
-            text = datasets.overlap(args) if args.overlap else datasets.score_file(args, score_one)
+            text = results.overlap(args) if args.overlap else results.score_file(args, score_one)
         elif args.ask is not None or args.ask_file:
             questions = read_lines(args.ask_file) if args.ask_file else {"--ask": args.ask}
             run = _open(args.runs[0], args.device, args.dtype)

@@ -30,7 +30,8 @@ from icap import extras
 from icap.checkpoints import Journal, Training
 from icap.devices import CPU, Machine, seed_everything
 from icap.rows import KINDS, Row, method_names
-from icap.runs import cost, flags, opening
+from icap.runs import flags, opening
+from icap.runs.job import Job, estimate
 from model import Bart, Layer
 from prompter import FineTuning, Method, Parts
 
@@ -49,13 +50,13 @@ def main(argv: list[str] | None = None) -> None:
     args = flags.parse_flags(build_parser(), argv)
     with opening.open_run(args) as job:
         if args.estimate:
-            print(cost.estimate(job, run_stages))
+            print(estimate(job, run_stages))
         else:
             run_stages(job)
             evaluate.summarise(job.run, args.json)
 
 
-def run_stages(job: opening.Job) -> None:
+def run_stages(job: Job) -> None:
     """Take the four stages in order. The job skips whatever the run's folder already holds."""
     run, dataset, machine, journal = job.run, job.dataset, job.run.machine, job.journal
     if job.to_train("enhance"):

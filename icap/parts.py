@@ -1,16 +1,92 @@
-"""The models and tokenizers that a method is built from, either pretrained or from scratch."""
+"""The models that a method is built from: their config.json, and building or saving them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from data import Dataset, Template
-from icap.configs import ARCHITECTURES, load_config
 from icap.devices import seed_everything
+from icap.errors import UserError
+from icap.files import read_json, write_json
+from icap.hub import find
 from icap.settings import SCRATCH, Settings
+from icap.tensors import write_tensors
 from icap.tokenizer import Tokenizer
-from model import Bart, Config, Encoder, load_model
+from model import Bart, Config, Encoder, load_model, under_their_names
+
+ARCHITECTURES = {"plm": ("bart",), "reader": ("bart",), "prompter": ("roberta", "bert")}
+# For each field of our `Config`, these are the keys in BART's config.json and in an encoder's.
+FIELDS = {
+    "vocabulary": ("vocab_size", "vocab_size"),
+    "positions": ("max_position_embeddings", "max_position_embeddings"),
+    "width": ("d_model", "hidden_size"),
+    "heads": ("encoder_attention_heads", "num_attention_heads"),
+    "inner": ("encoder_ffn_dim", "intermediate_size"),
+    "layers": ("encoder_layers", "num_hidden_layers"),
+    "init_std": ("init_std", "initializer_range"),
+    "decoder_layers": ("decoder_layers", None),
+    "bos": ("bos_token_id", None),
+    "eos": ("eos_token_id", None),
+    "token_types": (None, "type_vocab_size"),
+    "eps": (None, "layer_norm_eps"),
+}
+
+
+def _keys(kind: str) -> dict[str, str]:
+    return {field: key for field, both in FIELDS.items() if (key := both[kind != "bart"])}
+
+
+def _fixed(config: Config) -> dict[str, Any]:
+    """Return the options that `model.py` implements in only one way."""
+    if config.kind != "bart":
+        return {"hidden_act": "gelu", "position_embedding_type": "absolute"}
+    return {
+        "activation_function": "gelu",
+        "scale_embedding": False,
+        "normalize_before": False,
+        "decoder_attention_heads": config.heads,
+        "decoder_ffn_dim": config.inner,
+        "decoder_start_token_id": config.eos,
+    }
+
+
+def load_config(name: str | Path, role: str) -> Config:
+    """Read a model's architecture. Its generation options are ignored, as decoding is greedy."""
+    theirs, kinds = read_json(find(name, "config.json")), ARCHITECTURES[role]
+    kind = theirs.get("model_type", "bert")  # The oldest BERT files name no type.
+    if kind not in kinds:
+        raise UserError(f"{name} is a {kind} model, but a {' or '.join(kinds)} is needed here")
+    theirs.setdefault("layer_norm_eps", 1e-12)
+    if missing := [key for key in _keys(kind).values() if key not in theirs]:
+        raise UserError(f"the config.json of {name} has no {missing[0]}")
+    if kind == "roberta":  # Only RoBERTa counts its two unused positions.
+        theirs["max_position_embeddings"] -= 2
+    config = Config(kind, **{field: theirs[key] for field, key in _keys(kind).items()})
+    for key, value in _fixed(config).items():
+        if theirs.get(key, value) != value:
+            raise UserError(f"{name} has {key} = {theirs[key]}; only {value} is implemented")
+    return config
+
+
+def save_config(config: Config, folder: str | Path) -> None:
+    theirs = {key: getattr(config, field) for field, key in _keys(config.kind).items()}
+    if config.kind == "roberta":
+        theirs["max_position_embeddings"] += 2
+    write_json(Path(folder, "config.json"), {"model_type": config.kind} | theirs | _fixed(config))
+    if config.kind == "bart":  # These make `transformers` generate as `Bart.generate` does.
+        generation = dict.fromkeys(["decoder_start_token_id", "eos_token_id"], config.eos)
+        generation |= {"pad_token_id": config.eos, "forced_bos_token_id": config.bos}
+        generation["max_length"] = config.positions
+        write_json(Path(folder, "generation_config.json"), generation)
+
+
+def save_bart(model: Bart, folder: str | Path) -> None:
+    save_config(model.config, folder)
+    tensors = {f"model.{key}": tensor for key, tensor in under_their_names(model).items()}
+    tensors["final_logits_bias"] = tensors.pop("model.final_logits_bias")
+    write_tensors(Path(folder, "model.safetensors"), tensors)
 
 
 @dataclass(frozen=True)

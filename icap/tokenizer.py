@@ -191,8 +191,8 @@ def _read_backend(name: str | Path, path: Path) -> tokenizers.Tokenizer:
         lowercase = options.get("do_lower_case", True)
         bert = tokenizers.BertWordPieceTokenizer(vocabulary, lowercase=lowercase)
         return tokenizers.Tokenizer.from_str(bert.to_str())
-    merges = [line for line in lines if line.strip() and not line.startswith("#version")]
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, [tuple(m.split(" ")) for m in merges]))
+    merges: Any = [tuple(own.split(" ")) for own in lines if own.strip() and own[:8] != "#version"]
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
     backend.add_special_tokens([own for own in SPECIALS if own in vocabulary])
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(options.get("add_prefix_space", False))
     backend.decoder = decoders.ByteLevel()

@@ -123,7 +123,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     with explained(), devices.start(args.device, args.dtype, args.batch, args.compile) as machine:
         result = measure(args, machine)
-    lines, gains = [["work", "median s", "our speed-up", "range"]], {}
+    lines, gains = [["work", "median s", "our speed-up", "range"]], dict[str, float]()
     for work, side, own in ((w, s, own) for w in result for s, own in result[w].items()):
         seconds, gain = (statistics.median(own[key]) for key in ("times", "ratios"))
         spread = f"{min(own['ratios']):.2f}–{max(own['ratios']):.2f}"

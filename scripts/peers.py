@@ -9,8 +9,8 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from icap.configs import save_config
 from icap.fast_ops import send
+from icap.parts import save_config
 from model import TIED, Bart, Encoder, Ids, under_their_names
 from prompter import ICap
 

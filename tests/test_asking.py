@@ -11,7 +11,7 @@ import convert
 import evaluate
 from icap.corpora import load_dataset
 from icap.errors import UserError
-from icap.report.typed import Speller
+from icap.report.replies import Speller
 from icap.runs.folder import Run
 from icap.tokenizer import Tokenizer
 

@@ -12,7 +12,7 @@ LESSON = ["data", "model", "prompter", "evaluate", "train"]
 LAYERS = [
     "icap errors text files hub tensors settings devices fast_ops",
     "data model",
-    "tokenizer configs parts",
+    "tokenizer parts",
     "prompter",
     "rows checkpoints attention",
     "extras",

@@ -14,7 +14,6 @@ import evaluate
 import train
 from data import Example
 from icap import attention
-from icap.report import markup
 from icap.report import pages as report
 from icap.runs.folder import Run
 from model import Prompts
@@ -52,7 +51,9 @@ def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished):
     page = report.run_page(evaluate.scored(Run.open(finished)))
     for part in ("<dt>Evi.R*</dt>", "<dt>-reask</dt>", "--width 16", "2 hops", "never taught"):
         assert part in page
-    assert re.search("<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune|pointer)", page)
+    assert re.search(
+        "(?s)<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune|pointer)", page
+    )
     assert re.search(r"prompts nearest to: (\S+ \(-?\d\.\d\d\)(, )?)+<", page)
 
 
@@ -82,16 +83,14 @@ def test_the_report_introduces_the_method_and_says_nothing_of_failures_if_there_
         "icap", "test", [e.question for e in run.gold], [e.facts for e in run.gold]
     )
     page = report.run_page(evaluate.scored(run), "icap")
-    assert page.index("iCAP&#x27;s prompter reads") < page.index("<table")
+    assert page.index("iCAP's prompter reads") < page.index("<table")
     assert "Why chains fail" not in page and "Our additions to the paper: filler, hiding" in page
 
 
 def test_a_loss_axis_is_logarithmic():
-    chart = markup.curves("loss", [("red", [(1, 1.0), (2, 0.1), (3, 0.01)])])
-    top, middle, bottom = (
-        float(y) for y in re.findall(r",([\d.]+)", re.search('points="(.*?)"', chart)[1])
-    )
-    assert middle == pytest.approx((top + bottom) / 2, abs=0.1) and ">0.01<" in chart
+    chart = report.loss_chart("loss", [(0, [(1, 1.0), (2, 0.1), (4, 0.01)])])
+    assert chart["lines"] == [(0, [(0.25, 2 / 3), (0.5, 1 / 3), (1, 0)])]
+    assert (chart["bottom"], chart["top"]) == (0.01, 10)
 
 
 def test_a_prompt_that_is_a_words_embedding_is_nearest_to_that_word(parts):

@@ -23,8 +23,7 @@ from conftest import (
 import data
 import evaluate
 import train
-from icap.configs import save_bart
-from icap.parts import describe
+from icap.parts import describe, save_bart
 from icap.runs.folder import Run
 from icap.settings import Recipe, Settings
 from icap.tokenizer import SPECIALS

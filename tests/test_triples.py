@@ -14,7 +14,7 @@ from conftest import EXAMPLE, refusal
 import convert
 from data import Template, Triple
 from icap.corpora import load_dataset, tables
-from icap.corpora.audit import read_triples
+from icap.corpora.tables import read_triples
 from icap.corpora.triples import dataset_rows
 from icap.errors import UserError
 

@@ -1,15 +1,20 @@
-"""A run's results: means and intervals of its questions' scores, set as a table."""
+"""Tables of scores: a run's results, a file of predictions, and the overlap of the splits."""
 
+import argparse
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from icap.corpora.records import Prediction
+from data import Example, Template
+from icap.corpora import load_split, take
+from icap.corpora.records import Prediction, read_predictions
 from icap.errors import UserError
 from icap.extras import additions
 from icap.rows import KINDS, Row
 from icap.runs.folder import Run
+from icap.settings import AUTHORS_TEMPLATE, SUBJECT_FIRST
 from icap.text import markdown
 
 COLUMNS = {
@@ -149,3 +154,38 @@ def worked_example(scored: Scored) -> str:
     if "answer" in predicted:
         lines.append(f"Answer: {predicted['answer']}  ({row}; gold: {example.answer})")
     return "\n".join(lines) + "\n\n"
+
+
+def _examples(args: argparse.Namespace, split: str) -> list[Example]:
+    whole = load_split(args.dataset, split, args.data_dir, args.seed)
+    return take(whole, split, args.sizes, args.seed)
+
+
+def score_file(args: argparse.Namespace, score: Callable[[Example, Prediction], Any]) -> str:
+    """Only `exact` depends on the wording. With no --template, the better of ours counts."""
+    examples = _examples(args, args.split)
+    pairs = list(zip(examples, read_predictions(args.predictions, examples), strict=True))
+    patterns = [args.template] if args.template else [AUTHORS_TEMPLATE, SUBJECT_FIRST]
+    each = ([score(e.reworded(Template(), Template(p)), own) for e, own in pairs] for p in patterns)
+    scores = max(each, key=lambda own: means(own)["exact"])
+    if args.json:
+        return json.dumps({"n": len(examples), **means(scores)})
+    figures = {COLUMNS[m]: with_bounds(percent(v), bounds(v)) for m, v in by_metric(scores).items()}
+    return markdown([["questions", *figures], [str(len(examples)), *figures.values()]])
+
+
+def overlap(args: argparse.Namespace) -> str:
+    """Count the valid and test questions by the share of their facts that training also has."""
+    seen, counts = {fact for example in _examples(args, "train") for fact in example.facts}, {}
+    lines = [["training facts", "questions", "none", "under half", "half or more", "all"]]
+    for split in ("valid", "test"):
+        shares = [sum(f in seen for f in e.facts) / len(e.facts) for e in _examples(args, split)]
+        bins = {
+            "none": shares.count(0),
+            "under_half": sum(0 < share < 0.5 for share in shares),
+            "half_or_more": sum(0.5 <= share < 1 for share in shares),
+            "all": shares.count(1),
+        }
+        counts[split] = {"n": (n := len(shares)), **bins}
+        lines.append([split, f"{n:,}", *(f"{k:,} ({k / n:.1%})" for k in bins.values())])
+    return json.dumps(counts) if args.json else markdown(lines)

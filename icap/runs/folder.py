@@ -8,14 +8,13 @@ from pathlib import Path
 from torch import Tensor
 
 from data import Chains, Example, Template, Triple
-from icap.configs import load_config, save_bart
 from icap.corpora.records import read_predictions
 from icap.devices import CPU, Machine, seed_everything
 from icap.errors import UserError, warn
 from icap.extras import answers
 from icap.extras.citing import CitingReader
 from icap.files import read_json, read_rows, stems, write_json, write_records
-from icap.parts import Parts, build_bart, build_prompter
+from icap.parts import Parts, build_bart, build_prompter, load_config, save_bart
 from icap.rows import WITHOUT_RECALL, Row, Scope
 from icap.runs.changes import Source, Values, differing, edited, flat, source
 from icap.runs.migrate import FORMAT, migrate

@@ -15,19 +15,24 @@ from filelock import FileLock, Timeout
 from data import Dataset, Example, Template
 from icap import corpora, devices
 from icap.checkpoints import Journal
-from icap.errors import UserError, explained, tell
+from icap.errors import UserError, explained, tell, warn
 from icap.files import write_json, write_records
+from icap.parts import describe, load_config, save_config
 from icap.rows import Row, method_names
-from icap.runs import checks, cost, flags, migrate, rule
+from icap.runs import flags, migrate, rule
 from icap.runs.changes import source
 from icap.runs.folder import Run
-from icap.runs.job import Job, methods_for
+from icap.runs.job import Job, methods_for, require_disk, stand_in
 from icap.settings import MICRO_BATCH, SCRATCH, Settings
+from icap.tokenizer import Tokenizer
+from model import Config
 
 # File managers leave these, and so does a command that was killed as it began.
 _LITTER = r"(?i)\.ds_store|\._|\.directory|thumbs\.db|desktop\.ini|.*\.lock$|run\.json\.partial"
 _INTERRUPTED = "Interrupted. Run the same command again to go on from the last checkpoint."
 _NO_MEMORY = "Go on with a smaller --micro-batch, which keeps the batch, or use smaller models."
+Model = tuple[Config, Tokenizer]
+Models = dict[str, Model]  # by role: "plm", "prompter" and "reader"
 
 
 @contextmanager
@@ -55,13 +60,13 @@ def open_run(args: argparse.Namespace) -> Iterator[Job]:
             elif base:
                 rule.borrow(base, run, methods, args)
             run.commands = [*dict.fromkeys([*(earlier or run).commands, args.command])]
-            models = checks.describe_models(run, dataset, methods, earlier)
+            models = describe_models(run, dataset, methods, earlier)
             job = Job(run, dataset, methods, args, Journal(path, args.checkpoint_seconds))
             sizes = " / ".join(str(len(split)) for split in dataset.splits.values())
             tell(f"{path}: {sizes} questions, {len(dataset.clozes)} facts, {machine.device}")
-            with cost.stand_in(run) if args.estimate else _locked(run, record):
+            with stand_in(run) if args.estimate else _locked(run, record):
                 machine.write(lambda: _prepare(job, models, old, base))
-                cost.require_disk(job)
+                require_disk(job)
                 yield job
 
 
@@ -131,7 +136,7 @@ def _new_run(
     return run
 
 
-def _prepare(job: Job, models: checks.Models, old: Run | None, base: Run | None) -> None:
+def _prepare(job: Job, models: Models, old: Run | None, base: Run | None) -> None:
     """Write all that is known before training. A copy that is cut short starts again."""
     run, test = job.run, job.dataset.splits["test"]
     if run.retired and "enhance" not in run.trained:
@@ -144,7 +149,7 @@ def _prepare(job: Job, models: checks.Models, old: Run | None, base: Run | None)
         rule.copy_borrowed(base, run)
     write_records(run.path / "test.jsonl", (asdict(replace(e, origin="")) for e in test))
     write_json(run.path / "questions.json", [example.question for example in job.dataset.examples])
-    checks.save_models(models, run.path)
+    save_models(models, run.path)
     run.save_record()
     for name in run.trained:  # A crash just after a training can leave its checkpoint.
         run.checkpoint_path(name).unlink(missing_ok=True)
@@ -165,3 +170,67 @@ def _locked(run: Run, record: bytes) -> Iterator[None]:
         if lock.is_locked and sys.platform != "win32":  # Windows deletes the file itself.
             path.unlink(missing_ok=True)  # Where flock is missing, a leftover file counts as held.
         lock.release()
+
+
+def describe_models(run: Run, dataset: Dataset, methods: list[Row], earlier: Run | None) -> Models:
+    """Take each model from the earlier run if that has the same one, or else describe it anew."""
+    settings, changed, models = run.settings, run.differences(earlier or run).keys(), {}
+    for role, deciding in {"plm": [], "prompter": ["prompter", "width", "heads", "layers"]}.items():
+        if earlier and not changed & deciding:
+            folder = earlier.path / role
+            models[role] = load_config(folder, role), Tokenizer.load(folder)
+        else:
+            models[role] = describe(role, dataset.texts, settings, dataset.names)
+            _check_words(dataset, getattr(settings, role), *models[role])
+    plm, tokenizer = models["reader"] = models["plm"]
+    if settings.reader not in (SCRATCH, settings.plm):
+        kept = earlier and "reader" not in changed and earlier.path / "reader"
+        own = load_config(kept or settings.reader, "reader")
+        if own.vocabulary != plm.vocabulary or own.positions < plm.positions:
+            raise UserError(f"--reader {settings.reader} needs the PLM's vocabulary and positions")
+        models["reader"] = replace(own, bos=plm.bos, eos=plm.eos), tokenizer
+    if settings.enhance and tokenizer.mask >= plm.vocabulary:
+        raise UserError(f"{settings.plm} has no embedding for <mask>. Pass --no-enhance.")
+
+    run.limit = run.limit or dataset.limit(tokenizer.encode)
+    prompts = max(max(recipe.lengths) for recipe in settings.recipes.values())
+    _check_lengths(dataset, "PLM", models["plm"], prompts)
+    if slots := [sum(settings.recipes[row].lengths) for row in methods if row.method.has_prompter]:
+        _check_lengths(dataset, "prompter", models["prompter"], max(slots))
+    if unread := [e for e in dataset.extra if tokenizer.unknown_words(f"{e.question} {e.answer}")]:
+        warn(f"{len(unread)} of the {len(dataset.extra)} extra questions have words read as <unk>")
+    if longer := sum(len(example.facts) > run.steps for example in dataset.splits["test"]):
+        warn(f"{longer} test chains are longer than the {run.steps} facts that --steps recalls")
+    return models
+
+
+def save_models(models: Models, folder: Path) -> None:
+    for role, (config, tokenizer) in models.items():
+        save_config(config, folder / role)
+        if role != "reader":  # It uses the PLM's tokenizer.
+            tokenizer.save(folder / role)
+
+
+def _check_lengths(dataset: Dataset, role: str, model: Model, prompts: int) -> None:
+    config, tokenizer = model
+    for e in (*dataset.examples, *dataset.extra):
+        length = max(len(tokenizer.join(own)) for own in ((e.question, *e.facts), (e.answer,)))
+        if length + prompts > config.positions:
+            raise UserError(
+                f"{e.origin}: too long: {length} tokens for the question and its facts or for the "
+                f"answer, and {prompts} for prompts, but the {role} reads {config.positions}"
+            )
+
+
+def _check_words(dataset: Dataset, name: str, config: Config, tokenizer: Tokenizer) -> None:
+    rows = tokenizer.size - (tokenizer.mask == tokenizer.size - 1)  # Some BARTs lack <mask>.
+    if rows > config.vocabulary:
+        raise UserError(f"{name} has only {config.vocabulary} rows for {tokenizer.size} tokens")
+    texts = [*dataset.clozes, *(example.question for example in dataset.examples)]
+    unknown = list(dict.fromkeys(word for text in texts for word in tokenizer.unknown_words(text)))
+    if unknown:
+        trouble = f"{name} reads {len(unknown)} words as <unk>: {', '.join(unknown[:5])}"
+        unsayable = any(map(tokenizer.unknown_words, dataset.clozes))
+        if config.kind == "bart" and tokenizer.has_whole_words and unsayable:
+            raise UserError(f"{trouble}. It could never say their facts. Use --plm scratch.")
+        warn(trouble)
