@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from icap.corpora.published import published_splits
+from icap.corpora.papers import published_splits
 from icap.corpora.records import write_splits
 from icap.corpora.tables import read_triples
 from icap.corpora.triples import dataset_rows

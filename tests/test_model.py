@@ -19,7 +19,7 @@ from icap.hub import find
 from icap.parts import load_config, save_bart, save_config
 from icap.tokenizer import Tokenizer
 from model import Bart, Config, Encoder, Prompts, attention_weights, load_model
-from scripts.peers import twin
+from scripts.bench import twin
 
 BART = Config("bart", 40, 32, 4, 48, layers=2, decoder_layers=2, positions=64, init_std=0.3)
 SOURCES = [[0, 5, 6, 7, 8, 9, 10, 2], [0, 11, 2], [0, 12, 13, 14, 2]]

@@ -16,7 +16,7 @@ from icap.corpora import load_dataset
 from icap.extras.enhancing import FillerTuning, ScatterTuning
 from icap.extras.noise import swap_names
 from icap.settings import AUTHORS_TEMPLATE, SUBJECT_FIRST, TINY, Recipe, Settings, preset
-from prompter import FineTuning, Method, build_parts
+from prompter import METHODS, FineTuning, Method, build_parts
 
 
 def test_filler_surrounds_and_splits_the_cloze_and_fills_decoder_slots(parts, world):
@@ -177,3 +177,15 @@ def test_a_reader_learns_an_answer_with_the_space_that_it_has_in_the_chain(parts
         adapted = extras.adapt(training, parts, dataset)
         targets = [pair.target for pair in (*adapted.pairs, *adapted.valid)]
         assert targets == [expected + pair.target for pair in (*pairs, *pairs[:2])]
+
+
+@pytest.mark.parametrize("name, share", [("icap", 0.02), ("balanced", 0.26)])
+def test_balancing_draws_half_of_a_batch_evenly_over_the_relations(parts, name, share):
+    triples = [Triple(f"s{i}", "father" if i else "spouse", "o") for i in range(50)]
+    examples = [Example("q", (text(triple),), "o", (triple,)) for triple in triples]
+    dataset, pairs = Dataset({"train": examples}, {}, 1), data.step_pairs(examples)
+    training = Training(name, METHODS[name](parts), Recipe(1, 1, 8), pairs)
+    random.seed(0)
+    batch = extras.adapt(training, parts, dataset).noise(pairs * 100)
+    assert len(batch) == 5000 and set(batch) == set(pairs)
+    assert batch.count(pairs[0]) / 5000 == pytest.approx(share, abs=0.02)

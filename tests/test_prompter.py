@@ -13,7 +13,7 @@ from data import Cloze
 from icap.rows import KINDS, Scope
 from icap.runs.folder import Run
 from prompter import METHODS, FineTuning, ICap, Method, PromptTuning, recall, recall_at_once
-from scripts import peers
+from scripts import bench
 
 
 def teach(method, pairs, steps, lr):
@@ -43,6 +43,7 @@ def test_trainable_parameters_follow_the_formulas(finished):
         "qa": bart,
         "oracle": bart,
     }
+    expected["balanced"] = expected["icap"]
     for row, count in results(run)["parameters"].items():
         assert count == expected[row.split("-")[0]], row
 
@@ -130,7 +131,7 @@ def test_a_single_pass_is_split_into_facts():
 
 def test_skipping_padding_and_unused_states_changes_no_gradient(parts, world):
     method, pairs = ICap(parts), data.step_pairs(world.examples)[:9]
-    peer = peers.peer_of(method)
+    peer = bench.peer_of(method)
     train.backward(method, peer, pairs, CPU, NO_SCALER)
     train.backward(method, method, pairs, CPU, NO_SCALER)
     torch.testing.assert_close(method.slots.grad, peer.slots.grad, rtol=1e-3, atol=1e-5)

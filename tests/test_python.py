@@ -20,7 +20,7 @@ from icap.runs.folder import Run
 from icap.settings import TINY
 from model import Prompts
 from prompter import METHODS, FineTuning, ICap, Method, build_parts, recall, recall_at_once
-from scripts import peers
+from scripts import bench
 
 QUICK = replace(TINY, width=16, max_steps=2)
 
@@ -94,7 +94,7 @@ def test_a_dataset_and_its_folder_may_be_a_string_or_a_path(shared):
 def test_looking_inside_gives_the_states_and_attention_that_transformers_reports(parts, world):
     method = ICap(parts)
     contexts = [pair.context for pair in data.step_pairs(world.examples)[:4]]
-    inside, theirs = attention.look_inside(method, contexts, 5), peers.twin(parts.plm)
+    inside, theirs = attention.look_inside(method, contexts, 5), bench.twin(parts.plm)
     theirs.set_attn_implementation("eager")
     assert inside.facts == [fact for fact, _ in method.say(contexts, 5)]
     assert not inside.encoder_mask.all()

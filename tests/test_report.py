@@ -18,7 +18,7 @@ from icap.report import pages as report
 from icap.runs.folder import Run
 from model import Prompts
 from prompter import ICap, Method
-from scripts import peers
+from scripts import bench
 
 
 def test_failures_are_counted_at_their_first_wrong_step():
@@ -104,7 +104,7 @@ def test_a_prompt_that_is_a_words_embedding_is_nearest_to_that_word(parts):
 
 def test_the_attention_picture_has_the_weights_that_transformers_reports(parts, world):
     method, context = ICap(parts).eval(), (world.examples[0].question, world.examples[0].facts[0])
-    theirs = peers.twin(method.prompter)
+    theirs = bench.twin(method.prompter)
     theirs.set_attn_implementation("eager")
     x = method.prompter.tokens(torch.tensor(parts.tokenizer.join(context)))
     x = torch.cat([x[:1], method.slots, x[1:]])[None]

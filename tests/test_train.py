@@ -34,7 +34,7 @@ ROWS = {"unprompted", "icap", "icap-stopper", "qa", "oracle"} | {
     name + form for name in ("prompt", "prefix", "finetune") for form in ("", "-single")
 }
 REASKED = {f"{name}-reask" for name in METHODS if name != "pointer"}
-ON_TRIPLES = REASKED | {"pointer", "pointer-stopper"}
+ON_TRIPLES = REASKED | {"pointer", "pointer-stopper", "balanced", "balanced-stopper"}
 
 
 def test_accumulation_gives_the_whole_batchs_gradient(parts, world):
@@ -215,7 +215,7 @@ def test_a_group_of_parameters_keeps_its_own_rate_and_is_clipped_with_the_rest(
 
 
 def test_the_output_names_the_additions_that_were_on(finished, tmp_path, capsys):
-    line = "Our additions to the paper: filler, hiding the context, the pointer, re-asking."
+    line = "the paper: filler, hiding the context, balancing, the pointer, re-asking."
     assert line in output(capsys, finished)
     smoke(tmp_path, "--no-filler", "--no-hide-context", "--read-rows", "oracle")
     assert "Our additions to the paper: none." in capsys.readouterr().out

@@ -1,6 +1,6 @@
 """Our additions to the paper. A stage builds the paper's training, and `adapt` adds to it.
 
-Importing this package also registers the method `pointer` and the kind of row `reask`.
+Importing this package also registers the methods `pointer` and `balanced`, and the `-reask` rows.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from icap.checkpoints import Training
 from icap.extras import reasking as reasking
 from icap.extras.citing import CitingReader, cited
 from icap.extras.enhancing import FillerTuning, ScatterTuning
-from icap.extras.noise import hide_context, swap_names
+from icap.extras.noise import Balanced, balance, hide_context, swap_names
 from icap.extras.pointer import Pointer
 from icap.parts import Parts
 from icap.rows import WITHOUT_RECALL, Row
@@ -44,7 +44,7 @@ def adapt(training: Training, parts: Parts, dataset: Dataset) -> Training:
         training = replace(training, pairs=spaced(training.pairs), valid=spaced(training.valid))
     if settings.hide_context and method.has_prompter and not isinstance(method, Pointer):
         training = replace(training, noise=partial(hide_context, parts.tokenizer))
-    return training
+    return balance(training, dataset) if isinstance(method, Balanced) else training
 
 
 def spaced(pairs: Sequence[Pair]) -> list[Pair]:
@@ -65,10 +65,11 @@ def additions(settings: Settings, rows: Sequence[Row], has_triples: bool = True)
         "scattering": settings.enhances and settings.scatter,
         "filler": settings.enhances and settings.filler and not settings.scatter,
         "list items": settings.enhances and settings.mask == "items",
-        "hiding the context": settings.hide_context and "icap" in families,
+        "hiding the context": settings.hide_context and families & {"icap", "balanced"},
         "swapped names": settings.swap_names and has_triples,
         "extra questions": settings.extra_questions,
         "citing": settings.cite,
+        "balancing": "balanced" in families,
         "the pointer": "pointer" in families,
         "re-asking": any(row.kind == "reask" for row in rows),
     }

@@ -1,13 +1,36 @@
-"""Noise in the training of methods and readers from scratch. It teaches them to copy names."""
+"""Noise in the training of methods and readers. It keeps them from learning a shortcut."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 from functools import cache
-from itertools import cycle, islice
+from itertools import accumulate, cycle, islice
 
 from data import Dataset, Pair, Triple
 from icap.checkpoints import Training
 from icap.tokenizer import Tokenizer
+from prompter import METHODS, ICap
+
+
+class Balanced(ICap):
+    """iCAP in the paper's form, but trained with `balance`."""
+
+
+METHODS["balanced"] = Balanced
+
+
+def balance(training: Training, dataset: Dataset) -> Training:
+    """Draw half of each batch evenly over the relations, so that iCAP asks for rare ones too."""
+    pairs, relations = training.pairs, dataset.relations
+    triples = (dataset.template.parse(pair.target, relations) for pair in pairs)
+    asked = [triple and triple.relation for triple in triples]
+    counts = Counter(asked)
+    ends = list(accumulate(1 / counts[relation] for relation in asked))
+
+    def redrawn(pair: Pair) -> Pair:
+        return pair if random.random() < 0.5 else random.choices(pairs, cum_weights=ends)[0]
+
+    return replace(training, noise=lambda batch: training.noise(list(map(redrawn, batch))))
 
 
 def hide_context(tokenizer: Tokenizer, batch: list[Pair]) -> list[Pair]:

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import regex
@@ -50,14 +51,11 @@ class Speller:
         self._capital = sum(question[0].isupper() for question in questions) > len(questions) / 2
 
     def __call__(self, typed: str) -> str:
-        question = typed
-        for unwrap in (self._unlisted, self._unquoted, self._unlisted, self._mended):
+        question, unlisted = typed, partial(regex.sub, _LIST_MARKER, "")
+        for unwrap in (unlisted, self._unquoted, unlisted, self._mended):
             if question not in self._questions:  # A question of the dataset is never changed.
                 question = unwrap(question) or question
         return question
-
-    def _unlisted(self, question: str) -> str:
-        return regex.sub(_LIST_MARKER, "", question)
 
     def _unquoted(self, question: str) -> str:
         found = regex.fullmatch(_QUOTED, question)

@@ -21,7 +21,7 @@ from data import Dataset
 from icap.checkpoints import Journal, Progress, Training
 from icap.devices import Machine
 from icap.errors import UserError, tell, warn
-from icap.extras import Pointer, reasking
+from icap.extras import Balanced, Pointer, reasking
 from icap.files import write_json
 from icap.rows import KINDS, WITHOUT_RECALL, Row, method_names
 from icap.runs.folder import Run, is_reader, own_tensors
@@ -38,7 +38,7 @@ def methods_for(args: argparse.Namespace, dataset: Dataset) -> list[Row]:
     """Expand `all`, without the methods that do not suit the data. Refuse one that is named."""
     free = [e for e in (*dataset.examples, *dataset.extra) if len(e.triples) < len(e.facts)]
     offered = list(map(Row, method_names()))
-    unfit = [row for row in offered if free and issubclass(row.method, Pointer)]
+    unfit = [row for row in offered if free and issubclass(row.method, Pointer | Balanced)]
     if args.reask:
         reasking.require_triples(bool(dataset.relations))
     if "all" in args.method:

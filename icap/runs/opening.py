@@ -149,7 +149,10 @@ def _prepare(job: Job, models: Models, old: Run | None, base: Run | None) -> Non
         rule.copy_borrowed(base, run)
     write_records(run.path / "test.jsonl", (asdict(replace(e, origin="")) for e in test))
     write_json(run.path / "questions.json", [example.question for example in job.dataset.examples])
-    save_models(models, run.path)
+    for role, (config, tokenizer) in models.items():
+        save_config(config, run.path / role)
+        if role != "reader":  # It uses the PLM's tokenizer.
+            tokenizer.save(run.path / role)
     run.save_record()
     for name in run.trained:  # A crash just after a training can leave its checkpoint.
         run.checkpoint_path(name).unlink(missing_ok=True)
@@ -202,13 +205,6 @@ def describe_models(run: Run, dataset: Dataset, methods: list[Row], earlier: Run
     if longer := sum(len(example.facts) > run.steps for example in dataset.splits["test"]):
         warn(f"{longer} test chains are longer than the {run.steps} facts that --steps recalls")
     return models
-
-
-def save_models(models: Models, folder: Path) -> None:
-    for role, (config, tokenizer) in models.items():
-        save_config(config, folder / role)
-        if role != "reader":  # It uses the PLM's tokenizer.
-            tokenizer.save(folder / role)
 
 
 def _check_lengths(dataset: Dataset, role: str, model: Model, prompts: int) -> None:
