@@ -151,3 +151,11 @@ def test_runs_with_different_plms_are_never_the_same(finished, copied, tmp_path,
     shutil.copy(other / "plm" / "model.safetensors", copied / "plm")
     said = output(capsys, finished, copied, "--compare")
     assert ": another PLM" in said and "the same" not in said.lower()
+
+
+def test_a_row_that_only_lacks_answers_counts_as_equal(finished, copied, capsys):
+    run = Run.open(copied)
+    run.save_predictions(
+        "icap", "test", [e.question for e in run.gold], run.chains("icap", "test", run.gold)
+    )
+    assert "| icap " not in output(capsys, finished, copied, "--compare")

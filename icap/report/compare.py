@@ -155,11 +155,12 @@ class Side:
         for row in (row for row in self.scores if known and row.training in new):
             same_kind = Row(f"{known[0]}-{row.kind}")
             self.partners[row] = same_kind if same_kind in base.scores else Row(known[0])
-        self.equal = [row for row, scores in self.scores.items() if scores == base.scores.get(row)]
         self.rows = {}
         for row, other in self.partners.items():
             name = row if row == other else f"{row} - {other}"
             self.rows[name] = _minus(self.scores[row], base.scores[other])
+        moved = {n for n, own in self.rows.items() for d in own.values() if d["wins"] + d["losses"]}
+        self.equal = [row for row in self.rows if row in base.scores and row not in moved]
 
     def __str__(self) -> str:
         return " + ".join(self.paths)
