@@ -237,6 +237,6 @@ def test_after_an_edit_a_named_folder_is_refused_unless_edits_are_ignored(
     assert all(part in message for part in ("icap/settings.py", "--from", "--ignore-edits"))
     assert contents(copied) == before
     smoke(smoke(copied, "--ignore-edits"))
-    assert "keeps the defaults that it began with: --icap-lr 0.0015" in capsys.readouterr().err
+    assert "began with: --balanced-lr 0.0015 --icap-lr 0.0015" in capsys.readouterr().err
     assert "--icap-lr was 0.0015" in refusal(smoke, copied, "--icap-lr", 0.5)
     assert "icap was trained before the edit" in output(capsys, finished, copied, "--compare")
