@@ -111,3 +111,9 @@ def test_an_old_run_is_the_base_of_a_variant_whose_plm_transformers_reads(tmp_pa
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 5}')
     assert "Upgrade" in refusal(evaluate.main, [str(tmp_path)])
+
+
+def test_a_misspelt_key_of_the_record_is_refused(copied):
+    path = copied / "run.json"
+    path.write_text(path.read_text().replace('"trained"', '"traind"'))
+    assert "is damaged" in refusal(evaluate.main, [str(copied)])

@@ -17,7 +17,7 @@ from icap.files import read_json, read_rows, stems, write_json, write_records
 from icap.parts import Parts, build_bart, build_prompter, load_config, save_bart
 from icap.rows import WITHOUT_RECALL, Row, Scope
 from icap.runs.changes import Source, Values, differing, edited, flat, source
-from icap.runs.migrate import FORMAT, migrate
+from icap.runs.migrate import FORMAT, UNUSED_KEYS, migrate
 from icap.settings import SCRATCH, Recipe, Settings
 from icap.tensors import copy_tensors, read_tensors, write_tensors
 from icap.tokenizer import Tokenizer
@@ -76,7 +76,7 @@ class Run:
                 name: Recipe(**recipe | {"lengths": tuple(recipe["lengths"])})
                 for name, recipe in values["recipes"].items()
             }
-            kept = {key: value for key, value in record.items() if key in Run.__dataclass_fields__}
+            kept = {key: value for key, value in record.items() if key not in UNUSED_KEYS}
             return Run(path, machine, Settings(**values), **kept)
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path / 'run.json'} is damaged ({error!r}). Restore it.") from None

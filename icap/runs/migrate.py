@@ -9,6 +9,8 @@ from icap.settings import AUTHORS_TEMPLATE
 from icap.tensors import read_tensors
 
 FORMAT = 4
+# Older records describe source files and copies under these keys, which nothing reads any more.
+UNUSED_KEYS = ("sources", "trained_in", "borrowed_with")
 # A setting that an older format lacks had this value then, whatever its default is now.
 _OLD_DEFAULTS = {"train_seed": None, "extra_questions": 0, "template": AUTHORS_TEMPLATE}
 _WERE_OFF = "swap_names cite hide_context uniform_prompts plain_projection clip_apart".split()
