@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from icap.corpora.papers import published_splits
+from icap.corpora.published import published_splits
 from icap.corpora.records import write_splits
 from icap.corpora.tables import read_triples
 from icap.corpora.triples import dataset_rows
@@ -30,9 +30,11 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_intermixed_args(argv)
 
     is_table = args.format == "triples"
-    paths = {name: path for name in ("train", "valid", "test", "dev") if (path := vars(args)[name])}
+    paths = {name: vars(args)[name] for name in ("train", "valid", "test", "dev")}
+    paths = {name: path for name, path in paths.items() if path}
     if is_table and args.wide and not args.table:  # In `--wide FILE`, the file was taken for KEY.
-        args.table, args.wide = Path(args.wide), ""
+        args.table = Path(args.wide)
+        args.wide = ""
     if is_table and (paths or not args.table):
         parser.error("triples takes one FILE, and makes the splits itself")
     if not is_table and (args.table or not paths):

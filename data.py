@@ -12,8 +12,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from icap.errors import UserError
+from icap.lists import chunks, listed
 from icap.settings import AUTHORS_TEMPLATE
-from icap.text import JOINER, chunks, listed
+from icap.single_pass import JOINER
 
 SPLITS = ("train", "valid", "test")
 
@@ -62,8 +63,9 @@ class Template:
         shape = shape.replace(r"\{object\}", "(?P<object>.+?)")
         # The longest relation is tried first, so "country of origin" is not taken for "country".
         for relation in sorted((r for r in relations if r in fact), key=len, reverse=True):
-            if found := re.fullmatch(shape.replace(r"\{relation\}", re.escape(relation)), fact):
-                return Triple(found["subject"], relation, found["object"])
+            match = re.fullmatch(shape.replace(r"\{relation\}", re.escape(relation)), fact)
+            if match:
+                return Triple(match["subject"], relation, match["object"])
         return None
 
 
@@ -96,6 +98,8 @@ Clozes = dict[str, list[Cloze]]  # The last cloze of each fact is the one that m
 
 @dataclass(frozen=True)
 class Dataset:
+    """The questions of the three splits, and the facts that they need."""
+
     splits: Splits
     clozes: Clozes  # the facts that the PLM is to memorise
     steps: int  # how many facts every iterative method recalls
@@ -137,7 +141,9 @@ def clozes_of(splits: Splits, template: Template) -> Clozes:
     clozes: Clozes = {}
     for example in (example for split in splits.values() for example in split):
         triples = {template.text(triple): triple for triple in example.triples}
-        for fact in (fact for fact in example.facts if fact not in clozes):
+        for fact in example.facts:
+            if fact in clozes:
+                continue
             if fact in triples:
                 clozes[fact] = [template.cloze(triples[fact], name) for name in Triple._fields]
             else:
@@ -161,7 +167,10 @@ class Pair(NamedTuple):
     context: Context
     target: str
     last: bool = True  # whether the target ends its chain, which is the stopper's label
+    # The paper leaves the rest empty. Our training noise, in `icap/extras/`, fills it in.
     source: list[int] | None = None  # tokens for the PLM to read in place of the context
+    lead: tuple[int, ...] = ()  # tokens that stand in for the decoder's prompts
+    given: int = 0  # how many of the target's first tokens the loss leaves out
 
 
 def enhance_pairs(clozes: Clozes, mask: str) -> list[Pair]:

@@ -7,25 +7,25 @@ import icap  # noqa: F401  It comes before torch, because it sets how torch's th
 
 # isort: split
 import argparse
-import json
 import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from data import SPLITS, Chains, Context, Dataset, Example, Pair, enhance_pairs
-from icap import devices
-from icap.corpora.records import Prediction, read_predictions
+from icap import extras
+from icap.corpora.records import Prediction
 from icap.devices import Machine
-from icap.errors import UserError, explained, printable
-from icap.files import read_lines, write_json, write_text
-from icap.report import compare, pages, results
-from icap.report.replies import Reasoner
+from icap.errors import UserError
+from icap.lists import listed
+from icap.report import commands, results
+from icap.report.reasoner import Reasoner
 from icap.rows import KINDS, Row, Scope
 from icap.runs.flags import COUNT, DTYPES
 from icap.runs.folder import Run
-from icap.text import listed, tidy
-from prompter import Chain, Method
+from icap.runs.job import Job
+from icap.text import tidy, visible
+from prompter import Chain, Method, recall, recall_at_once
 
 Where = Machine | None  # With no machine, a model runs where it already is.
 
@@ -33,12 +33,24 @@ Where = Machine | None  # With no machine, a model runs where it already is.
 def recall_chains(
     method: Method, questions: list[str], scope: Scope, kind: str = "", machine: Where = None
 ) -> list[Chain]:
-    """Recall a fixed number of facts, unless `kind` is "stopper" or "single"."""
+    """Recall a chain for each question. `kind` may be "stopper", "single" or another of `KINDS`.
+
+    A `Scope` holds what recall must know of the dataset, such as the number of facts in a chain.
+    """
     for number, question in enumerate(listed(questions, "the questions"), 1):
         if not method.fits((question,)):
             raise UserError(f"question {number} is too long for this method's models")
-    recall, machine = KINDS[kind].recall, _ready(method, machine)
-    return machine.map(lambda batch: recall(method, batch, scope), questions, "recall")
+    added_way = KINDS[kind].recall  # Only a kind that is not the paper's has one.
+
+    def recall_batch(batch: list[str]) -> list[Chain]:
+        if added_way:
+            return added_way(method, batch, scope)
+        if kind == "single":
+            return recall_at_once(method, batch, scope.steps * scope.limit, scope.taught)
+        chains = recall(method, batch, scope.steps, scope.limit)
+        return [chain.stopped() for chain in chains] if kind == "stopper" else chains
+
+    return _ready(method, machine).map(recall_batch, questions, "recall")
 
 
 def read_answers(
@@ -47,8 +59,17 @@ def read_answers(
     """Give the reader each question with its chain, and return the answers."""
     pairs = zip(listed(questions, "the questions"), chains, strict=True)
     contexts: list[Context] = [(question, *listed(chain, "a chain")) for question, chain in pairs]
-    said = _ready(reader, machine).map(partial(reader.say, limit=scope.limit), contexts, "answer")
-    return [text for text, _ in said]
+    say = partial(extras.answer_after_citing, reader) if reader.settings.cite else reader.say
+    outputs = _ready(reader, machine).map(partial(say, limit=scope.limit), contexts, "answer")
+    return [text for text, _ in outputs]
+
+
+def answer(run: Run, row: Row, chains: Chains) -> list[str]:
+    """Answer a run's test questions with the row's trained reader, or on LoT with the rule."""
+    questions = [example.question for example in run.gold]
+    if run.gold[0].hypernym and row != "qa":
+        return list(map(lot_rule, questions, map(list, chains)))
+    return read_answers(run.load(row.reader), questions, chains, run.scope(), run.machine)
 
 
 def lot_rule(hypothesis: str, facts: Sequence[str]) -> str:
@@ -61,12 +82,14 @@ def lot_rule(hypothesis: str, facts: Sequence[str]) -> str:
 
 def knowledge(dataset: Dataset, scope: Scope, machine: Where = None) -> dict[str, bool]:
     """For each fact, tell whether the PLM completes its cloze exactly, with no prompt."""
-    plm, probes = scope.unprompted(), enhance_pairs(dataset.clozes, "object")
+    plm = scope.unprompted()
     if plm.tokenizer.mask >= plm.plm.config.vocabulary:
         return {}  # This PLM has no <mask>, so it cannot be given a cloze.
+    probes = enhance_pairs(dataset.clozes, "object")
     clozes = [probe.context for probe in probes]
-    said = _ready(plm, machine).map(partial(plm.say, limit=scope.limit), clozes, "knowledge")
-    return {own.target: text == own.target for own, (text, _) in zip(probes, said, strict=True)}
+    outputs = _ready(plm, machine).map(partial(plm.say, limit=scope.limit), clozes, "knowledge")
+    facts = [probe.target for probe in probes]
+    return {fact: text == fact for fact, (text, _) in zip(facts, outputs, strict=True)}
 
 
 def validate(method: Method, pairs: Sequence[Pair], machine: Where = None) -> tuple[float, float]:
@@ -76,11 +99,12 @@ def validate(method: Method, pairs: Sequence[Pair], machine: Where = None) -> tu
         loss, _, hits = method(piece)
         by_pair = hits.cpu().split([method.size(pair) for pair in piece])
         share = loss.item() / len(piece)
-        return [(bool(own.all()), share, len(own)) for own in by_pair]
+        return [(bool(pair_hits.all()), share, len(pair_hits)) for pair_hits in by_pair]
 
-    was_training, machine = method.training, _ready(method, machine)
-    exact, loss, tokens = map(sum, zip(*machine.map(check, pairs), strict=True))
+    was_training = method.training
+    checked = _ready(method, machine).map(check, pairs)
     method.train(was_training)
+    exact, loss, tokens = map(sum, zip(*checked, strict=True))
     return exact / len(pairs), loss / tokens
 
 
@@ -96,7 +120,7 @@ def _ready(method: Method, machine: Where) -> Machine:
 
 def _plain(text: str) -> str:
     """Return the form in which texts are compared: case, spacing and Unicode form never count."""
-    return tidy(text).lower()
+    return tidy(visible(text)).lower()
 
 
 def contains(facts: Sequence[str], text: str) -> bool:
@@ -120,10 +144,12 @@ def f1(answer: str, gold: str) -> float:
 def score_one(example: Example, prediction: Prediction) -> dict[str, float]:
     """Return the metrics that apply to this question, each from 0 to 1."""
     scores: dict[str, float] = {}
-    recalled, golds = prediction["recalled"], list(map(_plain, (example.answer, *example.aliases)))
-    if found := evidence(example, recalled):
-        scores["evi_r"] = sum(found) / len(found)
-        scores["evi_r_star"] = all(found)
+    recalled = prediction["recalled"]
+    golds = [_plain(gold) for gold in (example.answer, *example.aliases)]
+    hits = evidence(example, recalled)
+    if hits:
+        scores["evi_r"] = sum(hits) / len(hits)
+        scores["evi_r_star"] = all(hits)
     # The paper's metrics look only for objects. This stricter one wants every fact, word for word.
     scores["exact"] = set(map(_plain, example.facts)) <= set(map(_plain, recalled))
     if golds[0] not in ("yes", "no"):
@@ -131,11 +157,13 @@ def score_one(example: Example, prediction: Prediction) -> dict[str, float]:
         if not any(contains([example.question], gold) for gold in golds):
             scores["ans_r_hat"] = scores["ans_r"]
     if example.hypernym:
-        said = prediction.get("answer", lot_rule(example.question, recalled))
-        scores["em"] = _plain(said) in golds
+        verdict = prediction.get("answer", lot_rule(example.question, recalled))
+        scores["em"] = _plain(verdict) in golds
     elif "answer" in prediction:
         scores["em"] = _plain(prediction["answer"]) in golds
         scores["f1"] = max(f1(prediction["answer"], gold) for gold in golds)
+    if "stopped" in prediction:  # A chain that merely ran out of steps earns the stopper nothing.
+        scores["stop_accuracy"] = prediction["stopped"] and len(recalled) == len(example.facts)
     return scores
 
 
@@ -143,71 +171,30 @@ def score(examples: list[Example], chains: Chains, answers: Sequence[str] = ()) 
     """Return the metrics in percent, each as a mean over the questions that it applies to."""
     predictions: list[Prediction] = [{"recalled": listed(chain, "a chain")} for chain in chains]
     if listed(answers, "the answers"):
-        predictions = [p | {"answer": said} for p, said in zip(predictions, answers, strict=True)]
+        for prediction, text in zip(predictions, answers, strict=True):
+            prediction["answer"] = text
     return results.means([score_one(*both) for both in zip(examples, predictions, strict=True)])
 
 
-# Saved runs, and the command.
+# Saved runs. `icap/report/` opens them, and recalls, answers and scores with the functions above.
+
+JUDGE = results.Judge(recall_chains, read_answers, lot_rule, score_one, evidence)
 
 
-def answer(run: Run, row: Row, questions: list[str], chains: Chains) -> list[str]:
-    """Answer with the row's trained reader, or on LoT with the rule."""
-    if run.gold[0].hypernym and row != "qa":
-        return list(map(lot_rule, questions, map(list, chains)))
-    return read_answers(run.load(row.reader), questions, chains, run.scope(), run.machine)
-
-
-def scored(run: Run) -> results.Scored:
-    """Score each row's stored predictions, question by question."""
-    predictions = {row: read_predictions(run.predictions_path(row), run.gold) for row in run.rows()}
-    scores = {row: list(map(score_one, run.gold, own)) for row, own in predictions.items()}
-    return results.Scored(run, predictions, scores)
-
-
-def summarise(run: Run, as_json: bool) -> None:
-    """Save a run's results, and print them after one of its chains."""
-    if run.machine.rank == 0:
-        write_json(run.path / "results.json", result := results.results(own := scored(run)))
-        table = results.worked_example(own) + results.table(result)
-        print(json.dumps(result) if as_json else printable(table))
+def summarise(job: Job, as_json: bool) -> None:
+    """Save the results of a run that has just been trained, and print them."""
+    commands.summarise(job, JUDGE, as_json)
 
 
 def load(
     path: str | Path, row: str | None = None, device: str | None = None, dtype: str | None = None
 ) -> Reasoner:
     """Open a run folder for questions. By default this takes iCAP with its stopper."""
-    return Reasoner(_open(path, device, dtype), row, False, lot_rule)
-
-
-def _open(path: str | Path, device: str | None, dtype: str | None) -> Run:
-    run = Run.open(path)
-    run.warn_if_edited()
-    device = devices.device_for(run.settings.preset, device)
-    run.machine = Machine.on(device, dtype or devices.dtype_for(device, run.dtypes))
-    return run
+    return Reasoner(commands.open_on_device(path, device, dtype), JUDGE, row)
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = parse_flags(argv)
-    with explained(out_of_memory="Close other programs, or choose a --device with more memory."):
-        if not args.runs:
-            text = results.overlap(args) if args.overlap else results.score_file(args, score_one)
-        elif args.ask is not None or args.ask_file:
-            questions = read_lines(args.ask_file) if args.ask_file else {"--ask": args.ask}
-            run = _open(args.runs[0], args.device, args.dtype)
-            text = Reasoner(run, args.row, args.reask, lot_rule).reply_to(questions, args.json)
-        elif args.compare and args.report:  # A comparison lists the edited files itself.
-            text = pages.comparison_page([scored(Run.open(path)) for path in args.runs], args.row)
-        elif args.compare:
-            text = compare.compared([scored(Run.open(path)) for path in args.runs], args.json)
-        elif args.report:
-            text = pages.run_page(scored(_open(args.runs[0], args.device, args.dtype)), args.row)
-        else:
-            each = [scored(_open(path, "cpu", None)) for path in args.runs]
-            text = compare.averaged(each, args.against, args.json)
-        if args.report:
-            write_text(args.report, text)
-        print(printable(f"Wrote {args.report}" if args.report else text))
+    commands.carry_out(parse_flags(argv), JUDGE)
 
 
 def parse_flags(argv: list[str] | None) -> argparse.Namespace:
@@ -217,14 +204,15 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     add("runs", nargs="*", type=Path, metavar="RUN", help="one run, or several to average")
     add("--json", action="store_true", help="print JSON in place of a table")
     add("--compare", action="store_true", help="subtract the first run from the others")
+    add("--errors", action="store_true", help="count why chains fail, in a run or in --predictions")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--ask", metavar="QUESTION", help="recall a chain and answer")
     add("--ask-file", type=Path, metavar="FILE", help="do that for each line of a file")
-    add("--report", type=Path, metavar="FILE.html", help="write one self-contained page")
+    add("--report", type=Path, metavar="FILE", help="write a .html, .png, .pdf, .svg or .csv file")
     add("--against", metavar="ROW", help="also subtract this row from every other")
     add("--predictions", type=Path, metavar="FILE", help="score this file; needs --dataset")
     add("--overlap", action="store_true", help="count the facts that test shares with training")
-    add = parser.add_argument_group("with --ask, --ask-file or --report").add_argument
+    add = parser.add_argument_group("with --ask, --ask-file, --errors or --report").add_argument
     add("--row", help="the row of the table to show (default: icap-stopper, if the run has it)")
     add("--reask", action="store_true", help="let the PLM fill in each fact's object again")
     add("--device", help="cuda, mps or cpu (default: the first that works)")
@@ -236,21 +224,10 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     add("--seed", type=int, default=0, help="the seed of the built-in world and of the slice")
     add("--sizes", type=COUNT, nargs=3, default=(0, 0, 0), metavar="N", help="as in train.py")
     add("--template", type=tidy, help="the file's wording, if it is not that of a preset")
-
     args = parser.parse_args(argv)
-    on_data, asks = args.predictions or args.overlap, args.ask is not None or args.ask_file
-    if bool(on_data) == bool(args.runs) or bool(on_data) != bool(args.dataset):
-        parser.error("give either run folders, or --dataset with --predictions or --overlap")
-    if args.runs and (args.split != "test" or args.seed or any(args.sizes) or args.template):
-        parser.error("a run is scored on its own test split, so it takes no flag about the data")
-    if args.compare and (len(args.runs) < 2 or asks or args.against):
-        parser.error("--compare takes two or more run folders, and --json or --report")
-    if (asks or (args.report and not args.compare)) and len(args.runs) > 1:
-        parser.error("--ask, --ask-file and, without --compare, --report take one run folder")
-    if args.report and args.json:
-        parser.error("--report takes no --json")
-    if (args.reask and not asks) or (args.row and not (asks or args.report)):
-        parser.error("--reask goes with --ask or --ask-file, and --row with those or --report")
+    clash = commands.clash_of(args)
+    if clash:
+        parser.error(clash)
     return args
 
 

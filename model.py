@@ -18,7 +18,7 @@ D width, H heads, V vocabulary.
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +54,8 @@ class Config:
     @staticmethod
     def scratch(kind: str, vocabulary: int, width: int, heads: int, layers: int) -> "Config":
         config = Config(kind, vocabulary, width, heads, 4 * width, layers)
-        return replace(config, decoder_layers=layers * (kind == "bart"), init_std=SCRATCH_INIT_STD)
+        decoder_layers = layers if kind == "bart" else 0
+        return replace(config, decoder_layers=decoder_layers, init_std=SCRATCH_INIT_STD)
 
     @property
     def first_position(self) -> int:
@@ -111,13 +112,15 @@ class Cache:
     """The keys and values that one decoder layer has made so far, during generation."""
 
     def __init__(self, room: int) -> None:
-        self.room, self.used = room, 0
+        self.room = room  # how many tokens may follow the first ones
+        self.used = 0
 
     def extend(self, new: Memory) -> Memory:
         B, H, S, head_width = new.keys.shape
         if self.used == 0:
             self.keys, self.values = new.keys.new_empty(2, B, H, S + self.room, head_width)
-        start, self.used = self.used, self.used + S
+        start = self.used
+        self.used += S
         self.keys[:, :, start : self.used] = new.keys
         self.values[:, :, start : self.used] = new.values
         return Memory(self.keys[:, :, : self.used], self.values[:, :, : self.used], new.real)
@@ -132,7 +135,9 @@ def attention_weights(queries: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, config: Config, causal: bool = False) -> None:
         super().__init__()
-        self.heads, self.dropout, self.causal = config.heads, config.dropout, causal
+        self.heads = config.heads
+        self.dropout = config.dropout
+        self.causal = causal
         self.query = Linear(config.width, config.width)
         self.key = Linear(config.width, config.width)
         self.value = Linear(config.width, config.width)
@@ -142,10 +147,13 @@ class Attention(nn.Module):
         return x.unflatten(2, (self.heads, -1)).transpose(1, 2)
 
     def memory(self, x: Tensor, rows: Rows, prefix: Tensor | None) -> Memory:
-        keys, values, real = rows.pad(self.key(x)), rows.pad(self.value(x)), rows.real
+        keys = rows.pad(self.key(x))
+        values = rows.pad(self.value(x))
+        real = rows.real
         if prefix is not None:  # [2, L, D], the same for every sequence
             extra = prefix.to(keys.dtype)[:, None].expand(-1, len(keys), -1, -1)
-            keys, values = torch.cat([extra[0], keys], 1), torch.cat([extra[1], values], 1)
+            keys = torch.cat([extra[0], keys], 1)
+            values = torch.cat([extra[1], values], 1)
             real = F.pad(real, (prefix.shape[1], 0), value=True)
         return Memory(self.split_heads(keys), self.split_heads(values), real)
 
@@ -155,7 +163,8 @@ class Attention(nn.Module):
             return memory.real[:, None, None, :]
         # The T queries belong to the last T of the S keys. A prefix or a cache comes first.
         # Padding is on the right, so no real token can see it.
-        T, S = queries.shape[2], memory.keys.shape[2]
+        T = queries.shape[2]
+        S = memory.keys.shape[2]
         return memory.real.new_ones(T, S).tril(S - T)
 
     def forward(self, x: Tensor, rows: Rows, memory: Memory) -> Tensor:
@@ -199,7 +208,8 @@ class Layer(nn.Module):
         if cache is not None:
             memory = cache.extend(memory)
         if keep is not None:  # The other tokens have given their keys and values, and can go.
-            x, rows = x.index_select(0, keep), replace(rows, cells=rows.cells[keep])
+            x = x.index_select(0, keep)
+            rows = replace(rows, cells=rows.cells[keep])
         x = self.attention_norm(x + self.drop(self.attention(x, rows, memory)))
         if source is not None:
             x = self.cross_norm(x + self.drop(self.cross(x, rows, source)))
@@ -214,12 +224,13 @@ class Stack(nn.Module):
 
     def __init__(self, config: Config, decoder: bool = False) -> None:
         super().__init__()
-        self.first_position, self.longest = config.first_position, config.positions
+        self.first_position = config.first_position
+        self.longest = config.positions
         self.positions = nn.Embedding(config.first_position + config.positions, config.width)
         self.norm = nn.LayerNorm(config.width, config.eps)
         self.drop = nn.Dropout(config.dropout)
         depth = config.decoder_layers if decoder else config.layers
-        self.layers = nn.ModuleList(Layer(config, decoder) for _ in range(depth))
+        self.layers: Any = nn.ModuleList(Layer(config, decoder) for _ in range(depth))
 
     def forward(
         self,
@@ -232,7 +243,8 @@ class Stack(nn.Module):
         caches: list[Cache] | None = None,
         keep: Tensor | None = None,
     ) -> Tensor:
-        if (length := start + rows.real.shape[1]) > self.longest:
+        length = start + rows.real.shape[1]
+        if length > self.longest:
             raise UserError(f"an input has {length} tokens, but the model reads {self.longest}")
         positions = send(rows.columns + self.first_position + start, x.device)
         x = self.drop(self.norm(x + self.positions(positions)))
@@ -255,10 +267,16 @@ def embed(
 
     Return the embeddings [N, D], their rows, and a mask [N] that is True at the prompts.
     """
-    L, device = 0 if prompts is None else prompts.shape[1], table.weight.device
-    rows = Rows.of([len(row) + L for row in ids], device)
-    flat = torch.tensor([token for row in ids for token in row[:at] + [-1] * L + row[at:]])
-    x, is_prompt = table(send(flat.clamp(min=0), device)), flat == -1
+    L = 0 if prompts is None else prompts.shape[1]
+    tokens: list[int] = []
+    marks: list[bool] = []
+    for row in ids:
+        before, after = row[:at], row[at:]
+        tokens += before + [0] * L + after  # Any token will do to hold a prompt's place.
+        marks += [False] * len(before) + [True] * L + [False] * len(after)
+    rows = Rows.of([len(row) + L for row in ids], table.weight.device)
+    x = table(send(torch.tensor(tokens), table.weight.device))
+    is_prompt = torch.tensor(marks)
     if prompts is not None:
         x = x.index_put((rows.where(is_prompt),), prompts.flatten(0, 1).to(x.dtype))
     return x, rows, is_prompt
@@ -315,10 +333,9 @@ class Bart(nn.Module):
         x, rows, _ = embed(self.tokens, sources, prompts.encoder, at=ENCODER_PROMPTS_AT)
         x = self.encoder(x, rows, prefixes=prompts.encoder_prefix)
         prefixes = prompts.cross_prefix
-        layers = [layer for layer in self.decoder.layers if isinstance(layer, Layer)]
         return [
             layer.cross.memory(x, rows, None if prefixes is None else prefixes[i])
-            for i, layer in enumerate(layers)
+            for i, layer in enumerate(self.decoder.layers)
         ]
 
     def decode(
@@ -347,15 +364,15 @@ class Bart(nn.Module):
         memories = self.encode(sources, prompts)
         caches = [Cache(limit) for _ in self.decoder.layers]
         outputs: Ids = [[] for _ in sources]
-        alive = outputs  # The sequences in `alive` have not written </s> yet.
+        unfinished = list(range(len(sources)))  # These sequences have not written </s> yet.
         states = self.decode(outputs, prompts, memories, caches)
         for step in range(limit):
             likeliest = self.logits(states).max(1).indices  # This is argmax, but faster in bf16.
-            for output, token in zip(alive, likeliest.tolist(), strict=True):
+            for i, token in zip(unfinished, likeliest.tolist(), strict=True):
                 if token != self.config.eos:
-                    output.append(token)
-            alive = [output for output in alive if len(output) > step]
-            if not alive or step + 1 == limit:
+                    outputs[i].append(token)
+            unfinished = [i for i in unfinished if len(outputs[i]) > step]
+            if not unfinished or step + 1 == limit:
                 break
             # The caches hold the earlier tokens, so the decoder reads only the new one. A finished
             # sequence has none, and so it costs nothing in the linear layers.
@@ -414,19 +431,19 @@ def under_their_names(model: nn.Module) -> dict[str, Tensor]:
 
 def load_model(model_class: type[Model], config: Config, name: str | Path) -> Model:
     """Build a model with the weights in the safetensors of a folder or of a hub repository."""
-    found: dict[str, Tensor] = {}
+    weights: dict[str, Tensor] = {}
     for key, tensor in read_weights(name).items():
         key = re.sub(r"^(model|roberta|bert)\.", "", key)
         key = key.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
         if config.kind == "bart" and key in (*TIED, "shared.weight"):
-            first = found.setdefault("shared.weight", tensor)
+            first = weights.setdefault("shared.weight", tensor)
             if first is not tensor and not torch.equal(first, tensor):
                 raise UserError(f"{name} has untied embeddings ({key}), which are not implemented")
         elif not re.fullmatch(IGNORED, key):
-            found[key] = tensor
+            weights[key] = tensor
     if config.kind == "bart":
-        found.setdefault("final_logits_bias", torch.zeros(1, config.vocabulary))
+        weights.setdefault("final_logits_bias", torch.zeros(1, config.vocabulary))
     with torch.device("meta"):  # This skips the random initialisation.
         model = model_class(config)
-    copy_tensors(found, under_their_names(model.to_empty(device="cpu")), name)
+    copy_tensors(weights, under_their_names(model.to_empty(device="cpu")), name)
     return model.eval()

@@ -8,7 +8,7 @@ Shapes: B batch, Le and Ld encoder and decoder prompt lengths, D PLM width, d pr
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -17,10 +17,13 @@ from torch.nn import functional as F
 
 from data import Context, Pair
 from icap.fast_ops import send
+from icap.lists import listed
 from icap.parts import Parts
 from icap.parts import build_parts as build_parts  # It builds the models that a method is given.
-from icap.text import listed, split_chains
+from icap.single_pass import split_chains
 from model import Prompts, Stack
+
+UNSCORED = -100  # `F.cross_entropy` skips a label of this value.
 
 
 class Method(nn.Module):
@@ -29,15 +32,18 @@ class Method(nn.Module):
     has_prompter = False  # It calls `parts.load_prompter`.
     has_stopper = False  # It gives the probability that a step is the last.
     has_single_pass = True  # It can also be trained to say the whole chain at once.
+    recipe_name = "icap"  # Built by hand, the method takes its prompts' lengths from this recipe.
     # The method's own hyperparameters, with their defaults. {"depth": 2} adds the flag --depth.
     options: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, parts: Parts) -> None:
+        """`Parts` holds the PLM, its tokenizer, the settings, and a way to load a prompter."""
         super().__init__()
         self.plm = parts.plm.requires_grad_(False)
-        self.tokenizer, self.settings = parts.tokenizer, parts.settings
-        name = next((name for name, kind in METHODS.items() if isinstance(self, kind)), "icap")
-        self.lengths = parts.lengths or self.settings.recipe(name).lengths  # (Le, Ld)
+        self.tokenizer = parts.tokenizer
+        self.settings = parts.settings
+        self.lengths = parts.lengths or self.settings.recipe(self.recipe_name).lengths  # (Le, Ld)
+        self.limit = parts.limit  # the most tokens that a recalled fact may have
 
     def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
         """Return the prompts for these contexts, and the stopper's logits [B, 2] if it has any."""
@@ -52,16 +58,24 @@ class Method(nn.Module):
 
         Both losses are sums: the PLM's over the target tokens, and the stopper's over the pairs.
         """
+        device = self.plm.logit_bias.device
         prompts, stop = self.prompt([pair.context for pair in pairs])
+        if pairs[0].lead:  # Only our noisy enhancement has this.
+            leads = send(torch.tensor([pair.lead for pair in pairs]), device)
+            prompts = replace(prompts, decoder=self.plm.tokens(leads))
         sources = [pair.source or self.source(pair.context) for pair in pairs]
         targets = [self.tokenizer.encode(pair.target) for pair in pairs]
         logits = self.plm(sources, targets, prompts).float()  # A softmax needs 32 bits.
-        flat = [token for target in targets for token in (*target, self.tokenizer.eos)]
-        labels = send(torch.tensor(flat), logits.device)
+
+        tokens = []
+        for pair, target in zip(pairs, targets, strict=True):
+            tokens += [UNSCORED] * pair.given + target[pair.given :] + [self.tokenizer.eos]
+        labels = send(torch.tensor(tokens), device)
         loss = F.cross_entropy(logits, labels, reduction="sum")  # -log p(c_j | prompts, context)
+
         stop_loss = loss.new_zeros(())
         if stop is not None:
-            last = send(torch.tensor([int(pair.last) for pair in pairs]), logits.device)
+            last = send(torch.tensor([int(pair.last) for pair in pairs]), device)
             stop_loss = F.cross_entropy(stop.float(), last, reduction="sum")
         return loss, stop_loss, logits.detach().max(1).indices == labels
 
@@ -92,8 +106,9 @@ class Method(nn.Module):
     def train(self, mode: bool = True) -> "Method":
         """Switch dropout on or off as usual, but leave it off in a frozen encoder or decoder."""
         super().train(mode)
-        for stack in (module for module in self.modules() if isinstance(module, Stack)):
-            stack.train(mode and any(weight.requires_grad for weight in stack.parameters()))
+        for module in self.modules():
+            if isinstance(module, Stack):
+                module.train(mode and any(weight.requires_grad for weight in module.parameters()))
         return self
 
 
@@ -111,7 +126,8 @@ class ICap(Method):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self.prompter, self.prompter_tokenizer = parts.load_prompter()
-        d, D = self.prompter.config.width, self.plm.config.width
+        d = self.prompter.config.width
+        D = self.plm.config.width
         # The slots start as random words. If they started as small noise, they would look alike to
         # a pretrained prompter, and it would write the same vector into every prompt position.
         self.slots = nn.Parameter(random_words(self.prompter.tokens, sum(self.lengths)))
@@ -147,37 +163,36 @@ class Chain:
 
     facts: list[str] = field(default_factory=list)
     stops: list[float] = field(default_factory=list)  # the stopper's probability at each step
+    ended: bool | None = None  # whether the stopper ended the chain, or None if it was not asked
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.facts)
 
     def stopped(self) -> "Chain":
-        """Return the chain up to the first step that the stopper takes for the last."""
-        end = next((j for j, stop in enumerate(self.stops, 1) if stop > STOP_ABOVE), None)
-        return Chain(self.facts[:end], self.stops[:end])
+        """Apply the stopper: cut the chain after the first step that it takes for the last."""
+        for j, stop in enumerate(self.stops, 1):
+            if stop > STOP_ABOVE:
+                return Chain(self.facts[:j], self.stops[:j], ended=True)
+        return Chain(self.facts, self.stops, ended=False)
 
 
-def recall(
-    method: Method, questions: list[str], steps: int, limit: int, *, use_stopper: bool = False
-) -> list[Chain]:
-    """Iterative prompting. Recall up to `steps` facts, of at most `limit` tokens each."""
+def recall(method: Method, questions: list[str], steps: int, limit: int) -> list[Chain]:
+    """Iterative prompting. Recall `steps` facts for each question, of at most `limit` tokens each.
+
+    Every method takes the same number of steps. `Chain.stopped` cuts off the surplus afterwards.
+    """
     chains = [Chain() for _ in listed(questions, "the questions")]
-    # At first, each context is just the question. A chain that has ended loses its entry here.
-    contexts: dict[int, Context] = {i: (question,) for i, question in enumerate(questions)}
+    unfinished = list(range(len(questions)))
     for _ in range(steps):
-        if not contexts:
-            break
-        # The method prompts the PLM with each context, and the PLM says the next fact.
-        said = method.say(list(contexts.values()), limit)
-        for i, (fact, stop) in zip(list(contexts), said, strict=True):
-            # The fact joins the chain, and the context of the next step.
-            context = (*contexts.pop(i), fact)
-            if method.fits(context):
+        # A context is the question and the facts so far. The prompted PLM says the next fact.
+        contexts: list[Context] = [(questions[i], *chains[i].facts) for i in unfinished]
+        outputs = method.say(contexts, limit) if contexts else []
+        for i, (fact, stop) in zip(unfinished.copy(), outputs, strict=True):
+            if method.fits((questions[i], *chains[i].facts, fact)):
                 chains[i].facts.append(fact)
                 chains[i].stops.append(stop)
-                # The chain goes on, unless the stopper says that this step was the last.
-                if not (use_stopper and stop > STOP_ABOVE):
-                    contexts[i] = context
+            else:  # The models have no room for another fact.
+                unfinished.remove(i)
     return chains
 
 
@@ -185,8 +200,8 @@ def recall_at_once(
     method: Method, questions: list[str], limit: int, taught: Iterable[str] = ()
 ) -> list[Chain]:
     """The paper's non-iterative setting: the PLM says the whole chain in a single pass."""
-    said = method.say([(question,) for question in listed(questions, "the questions")], limit)
-    chains = [Chain(facts) for facts in split_chains([text for text, _ in said], taught)]
+    outputs = method.say([(question,) for question in listed(questions, "the questions")], limit)
+    chains = [Chain(facts) for facts in split_chains([text for text, _ in outputs], taught)]
     for question, chain in zip(questions, chains, strict=True):
         while chain.facts and not method.fits((question, *chain.facts)):
             chain.facts.pop()
@@ -195,6 +210,8 @@ def recall_at_once(
 
 class PromptTuning(Method):
     """A baseline that trains one set of prompt vectors, and uses it for every context."""
+
+    recipe_name = "prompt"
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
@@ -210,9 +227,12 @@ class PromptTuning(Method):
 class PrefixTuning(Method):
     """A baseline that trains extra keys and values for every attention block of the PLM."""
 
+    recipe_name = "prefix"
+
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        config, (Le, Ld) = self.plm.config, self.lengths
+        config = self.plm.config
+        Le, Ld = self.lengths
 
         def prefix(layers: int, length: int) -> nn.Parameter:
             return nn.Parameter(torch.randn(layers, 2, length, config.width) * config.init_std)
@@ -228,6 +248,8 @@ class PrefixTuning(Method):
 class FineTuning(Method):
     """A baseline that trains the PLM itself. Enhancement and the readers use this class too."""
 
+    recipe_name = "finetune"
+
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self.plm.requires_grad_(True)
@@ -235,6 +257,7 @@ class FineTuning(Method):
 
 
 # A line here gives a method its name in --method, its flags and its rows of results.
+# `icap/extras/__init__.py` adds our own two methods to these four.
 METHODS: dict[str, type[Method]] = {
     "icap": ICap,
     "prompt": PromptTuning,

@@ -5,7 +5,8 @@
     recall    The method recalls chains, with no gold facts.         evaluate.recall_chains
     read      A second BART learns to answer from those chains.      train_reader
 
-Each stage builds the paper's training. `extras.adapt` then adds what the settings ask for.
+Each stage builds the paper's training. `extras.adapt` then adds the noise and the further pairs
+that the settings ask for. It never replaces the method or its loss.
 """
 
 import icap  # noqa: F401  It comes before torch, because it sets how torch's threads wait.
@@ -31,7 +32,9 @@ from icap.checkpoints import Journal, Training
 from icap.devices import CPU, Machine, seed_everything
 from icap.rows import KINDS, Row, method_names
 from icap.runs import flags, opening
-from icap.runs.job import Job, estimate
+from icap.runs.estimate import estimate
+from icap.runs.folder import Run
+from icap.runs.job import Job
 from model import Bart, Layer
 from prompter import FineTuning, Method, Parts
 
@@ -53,36 +56,54 @@ def main(argv: list[str] | None = None) -> None:
             print(estimate(job, run_stages))
         else:
             run_stages(job)
-            evaluate.summarise(job.run, args.json)
+            evaluate.summarise(job, args.json)
 
 
 def run_stages(job: Job) -> None:
     """Take the four stages in order. The job skips whatever the run's folder already holds."""
-    run, dataset, machine, journal = job.run, job.dataset, job.run.machine, job.journal
+    run = job.run
+    dataset = job.dataset
+    machine = run.machine
+
     if job.to_train("enhance"):
-        parts = run.start_of("enhance")
-        run.save_weights("enhance", FineTuning(enhance_plm(parts, dataset, machine, journal)))
+        parts = run.parts(run.original("plm"))
+        run.save_plm(enhance_plm(parts, dataset, machine, job.journal).plm)
+        del parts  # This frees its memory before the next model is loaded.
     if job.lacks_knowledge():
         job.save_knowledge(evaluate.knowledge(dataset, run.scope(), machine))
 
     for name in job.to_train("prompt"):
-        parts = run.start_of(name)
-        run.save_weights(name, train_method(name, parts, dataset, machine, journal))
+        parts = run.parts(run.enhanced_plm())
+        run.save_weights(name, train_method(name, parts, dataset, machine, job.journal))
+        del parts
 
+    # A `Row` names one line of the results, such as "icap", "icap-stopper" or "oracle".
     for row, split in job.to_recall():
-        method, questions = run.load(row.training), job.questions(split)
-        found = evaluate.recall_chains(method, questions, run.scope(), row.kind, machine)
-        job.save_chains(row, split, found)
-        del method  # This frees its memory before the next model is loaded.
+        method = run.load(row.training)
+        questions = job.questions(split)
+        chains = evaluate.recall_chains(method, questions, run.scope(), row.kind, machine)
+        if job.lacks_chains(f"{row}-stopper", split):  # That row cuts the same chains short.
+            run.save_chains(f"{row}-stopper", split, questions, [c.stopped() for c in chains])
+        run.save_chains(row, split, questions, chains)
+        del method
 
     for row in job.to_answer():
-        if (name := row.reader) in job.to_train("read"):
-            chains = {s: run.chains(row, s, dataset.splits[s]) for s in ("train", "valid")}
-            parts = run.start_of(name)
-            run.save_weights(name, train_reader(row, parts, dataset, chains, machine, journal))
-        questions, recalled = job.questions("test"), run.chains(row, "test", dataset.splits["test"])
-        answers = evaluate.answer(run, row, questions, recalled)
-        run.save_predictions(row, "test", questions, recalled, answers)
+        read = {split: job.chains(row, split) for split in job.splits_for(row)}
+        if row.reader in job.to_train("read"):
+            parts = run.parts(reader_start(row, run))
+            reader = train_reader(row, parts, dataset, read, machine, job.journal)
+            run.save_weights(row.reader, reader)
+            del parts, reader
+        run.save_answers(row, job.questions("test"), evaluate.answer(run, row, read["test"]))
+
+
+def reader_start(row: Row, run: Run) -> Bart:
+    """Choose the weights that a row's reader starts from."""
+    if row == "oracle":  # It learns on gold chains, and must not know the facts beforehand.
+        return run.original("reader")
+    if row == "qa":  # It gets no chain, so it has to answer from what the PLM has memorised.
+        return run.enhanced_plm()
+    return run.load("oracle").plm  # It goes on learning, on the chains that its row recalled.
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -93,7 +114,8 @@ def build_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    add, methods = parser.add_argument, [*method_names(), "all"]
+    add = parser.add_argument
+    methods = [*method_names(), "all"]
     add("--dataset", metavar="NAME", help="world (default), 2wiki, r4c, lot, or your folder")
     add("--sizes", type=flags.COUNT, nargs=3, metavar="N", help="train, valid, test (0: all)")
     add("--preset", type=str.lower, choices=flags.PRESETS, help="the models and their recipes")
@@ -102,7 +124,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--seed", type=flags.COUNT, help="the seed of the data and the training (default: 0)")
     add("--train-seed", type=flags.COUNT, metavar="SEED", help="another seed for training only")
     add("--out", type=Path, metavar="RUN", help="the run's folder (default: runs/DATASET)")
-    add("--from", dest="base", type=Path, metavar="RUN", help="reuse this run's settings and PLM")
+    add("--from", dest="base", type=Path, metavar="RUN", help="reuse this run's flags and PLM")
     add("--device", help="cuda, mps or cpu (default: the first that works)")
     add("--micro-batch", type=flags.POSITIVE, metavar="N", help="N pairs on the device at a time")
     add("--estimate", action="store_true", help="only print the time, memory and disk it will take")
@@ -113,13 +135,15 @@ def enhance_plm(
     parts: Parts, dataset: Dataset, machine: Machine = CPU, journal: Journal | None = None
 ) -> Parts:
     """Return the same parts, with a copy of the PLM that has memorised the dataset's facts."""
-    settings, plm = parts.settings, deepcopy(parts.plm)
+    settings = parts.settings
+    plm = deepcopy(parts.plm)
     if settings.enhances:
-        recipe = settings.recipe("enhance")
+        recipe = settings.recipe("enhance")  # A recipe has the rate, the epochs and the batch size.
+        method = FineTuning(replace(parts, plm=plm, lengths=recipe.lengths))
         pairs = data.enhance_pairs(dataset.clozes, settings.mask)
-        own = replace(parts, plm=plm, lengths=recipe.lengths)
-        training = Training("enhance", FineTuning(own), recipe, pairs)
-        optimise(extras.adapt(training, own, dataset), machine, journal)
+        # A `Training` holds what `optimise` needs: a name, a method, a recipe and the pairs.
+        training = Training("enhance", method, recipe, pairs)
+        plm = optimise(extras.adapt(training, dataset), machine, journal).plm
     # The paper's two controls erase the PLM's knowledge, to show that the facts come from there.
     seed_everything(settings.training_seed, "control")
     plm = Bart(plm.config) if settings.control == "random-model" else plm.cpu()
@@ -136,13 +160,16 @@ def train_method(
     journal: Journal | None = None,
 ) -> Method:
     """Train a method, such as "icap" or "prefix-single", on its own copy of the PLM."""
-    row, recipe = Row(name), parts.settings.recipe(name)
-    parts = replace(parts, plm=deepcopy(parts.plm), lengths=recipe.lengths)
-    pairs_of = KINDS[row.kind].pairs or data.step_pairs
-    train, valid = pairs_of(dataset.splits["train"]), pairs_of(dataset.splits["valid"])
+    row = Row(name)
+    recipe = parts.settings.recipe(name)
+    usual_pairs = data.single_pass_pairs if row.kind == "single" else data.step_pairs
+    pairs_of = KINDS[row.kind].pairs or usual_pairs  # A kind of row that you add may bring its own.
+    train = pairs_of(dataset.splits["train"])
+    valid = pairs_of(dataset.splits["valid"])
     seed_everything(parts.settings.training_seed, name)
-    training = Training(name, row.method(parts), recipe, train, valid)
-    return optimise(extras.adapt(training, parts, dataset), machine, journal)
+    method = row.method(replace(parts, plm=deepcopy(parts.plm), lengths=recipe.lengths))
+    training = Training(name, method, recipe, train, valid)
+    return optimise(extras.adapt(training, dataset), machine, journal)
 
 
 def train_reader(
@@ -154,16 +181,19 @@ def train_reader(
     journal: Journal | None = None,
 ) -> Method:
     """Train a copy of the BART in `parts` to answer, given the "train" and "valid" chains."""
-    row, parts = Row(row), replace(parts, plm=deepcopy(parts.plm), lengths=(0, 0))
+    row = Row(row)
     recipe = parts.settings.recipe("reader" if row.recalls else row)
-    train, valid = (data.reader_pairs(dataset.splits[s], chains[s]) for s in ("train", "valid"))
-    training = Training(row.reader, FineTuning(parts), recipe, train, valid)
-    return optimise(extras.adapt(training, parts, dataset), machine, journal)
+    train = data.reader_pairs(dataset.splits["train"], chains["train"])
+    valid = data.reader_pairs(dataset.splits["valid"], chains["valid"])
+    reader = FineTuning(replace(parts, plm=deepcopy(parts.plm), lengths=(0, 0)))
+    training = Training(row.reader, reader, recipe, train, valid)
+    return optimise(extras.adapt(training, dataset), machine, journal)
 
 
 def optimise(training: Training, machine: Machine = CPU, journal: Journal | None = None) -> Method:
     """Train whatever requires a gradient. Return the method as it was after its best epoch."""
-    name, recipe, steps = training.name, training.recipe, training.steps
+    recipe = training.recipe
+    steps = training.steps
     method = training.method.to(machine.device).train()
     if machine.compile:
         compile_layers(method)
@@ -174,11 +204,13 @@ def optimise(training: Training, machine: Machine = CPU, journal: Journal | None
     fp16 = machine.dtype == torch.float16
     scaler = torch.GradScaler(machine.device.type, FIRST_LOSS_SCALE, enabled=fp16)
 
-    seed, journal = method.settings.training_seed, journal or Journal()
+    seed = method.settings.training_seed
+    journal = journal or Journal()  # It keeps the losses and, in a run's folder, the checkpoints.
     with journal.follow(training, optimizer, scaler, machine) as progress:  # This may resume.
-        batches = data.epochs(training.pairs, recipe.batch, f"{seed} {name}", progress.step, steps)
+        order = f"{seed} {training.name}"
+        batches = data.epochs(training.pairs, recipe.batch, order, progress.step, steps)
         for step, batch, ends_epoch in batches:
-            seed_everything(seed, name, step, machine.rank)
+            seed_everything(seed, training.name, step, machine.rank)
             for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
                 group["lr"] = peak * schedule(step, steps)
             loss = backward(method, model, training.noise(batch), machine, scaler)
@@ -186,7 +218,8 @@ def optimise(training: Training, machine: Machine = CPU, journal: Journal | None
 
             score: tuple[float, ...] = ()
             if ends_epoch and training.valid:
-                exact, valid_loss = score = evaluate.validate(method, training.valid, machine)
+                exact, valid_loss = evaluate.validate(method, training.valid, machine)
+                score = (exact, valid_loss)
                 # The epoch with the most exact targets wins, and a tie goes to the lower loss.
                 if (exact, -valid_loss) > progress.best_score:
                     progress.best_score = (exact, -valid_loss)
@@ -202,13 +235,16 @@ def backward(
 ) -> Tensor:
     """Accumulate one batch's gradient. `model` is the method, or its wrapper for several GPUs."""
     # The loss is a mean over the *whole* batch, so cutting the batch into pieces changes nothing.
-    tokens, stopper_weight = sum(map(method.size, batch)), method.settings.stopper_weight
+    tokens = sum(map(method.size, batch))
+    stopper_weight = method.settings.stopper_weight
     # DDP averages the processes' gradients, so the loss is weighted by their number. A process
     # that gets no share of the batch must still join in, so it takes one pair with weight zero.
     mine = batch[machine.rank :: machine.processes]
-    mine, weight = (mine, machine.processes) if mine else (batch[:1], 0)
+    weight = machine.processes if mine else 0
+    mine = mine or batch[:1]
     mixed = machine.dtype != torch.float32  # Then most of the forward pass runs in 16 bits.
-    total, size = torch.zeros((), device=machine.device), machine.micro_batch
+    size = machine.micro_batch
+    total = torch.zeros((), device=machine.device)
     for start in range(0, len(mine), size):
         # The processes exchange their gradients only once, after the last piece.
         waits = isinstance(model, DistributedDataParallel) and start + size < len(mine)

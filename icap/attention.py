@@ -37,11 +37,11 @@ def look_inside(method: Method, contexts: list[Context], limit: int) -> Inside:
     plm = method.eval().plm
     prompts, _ = method.prompt(contexts)
     sources = [method.source(context) for context in method.shown(contexts)]
-    said = plm.generate(sources, prompts, limit)
+    outputs = plm.generate(sources, prompts, limit)
 
     with _watching(plm) as seen:  # Go through the same tokens once more.
         memories = plm.encode(sources, prompts)
-        targets = [[plm.config.eos, plm.config.bos, *tokens] for tokens in said]
+        targets = [[plm.config.eos, plm.config.bos, *tokens] for tokens in outputs]
         x, rows, _ = embed(plm.tokens, targets, prompts.decoder)
         plm.decoder(x, rows, sources=memories, prefixes=prompts.decoder_prefix)
 
@@ -49,7 +49,7 @@ def look_inside(method: Method, contexts: list[Context], limit: int) -> Inside:
         return torch.stack([seen[layer.get_submodule(block)] for layer in stack.layers])
 
     return Inside(
-        facts=list(map(method.tokenizer.decode, said)),
+        facts=list(map(method.tokenizer.decode, outputs)),
         prompts=prompts,
         encoder_mask=embed(plm.tokens, sources, prompts.encoder)[1].real,
         decoder_mask=rows.real,
@@ -95,8 +95,9 @@ def word_attention(method: ICap, context: tuple[str, ...]) -> list[Word]:
         return []
     with _watching(method.prompter) as seen:
         method.prompt([context])
-    layers = torch.cat([own for block, own in seen.items() if isinstance(block, Attention)])
-    tokenizer, position = method.prompter_tokenizer, 1 + len(method.slots)
+    layers = torch.cat([weights for block, weights in seen.items() if isinstance(block, Attention)])
+    tokenizer = method.prompter_tokenizer
+    position = 1 + len(method.slots)
     weights = layers[:, :, 1:position].float().mean((1, 2)).cpu()  # [layers, T]
     words: list[tuple[int, str, Tensor]] = []
     for part, text in enumerate(context):

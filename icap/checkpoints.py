@@ -24,6 +24,8 @@ from icap.tensors import read_tensors
 from prompter import Method
 
 LOG_EVERY = 10  # Reading the loss makes the CPU wait for the GPU, so we do it every ten steps.
+# A closed terminal sends SIGHUP, and a cluster's scheduler warns of the time limit with SIGUSR1.
+STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 Entry = dict[str, Any]  # docs/formats.md lists the keys of log.jsonl.
 
 
@@ -62,7 +64,8 @@ class Journal:
     """Collects the losses. Given a run's folder, it also writes the log and checkpoints there."""
 
     def __init__(self, folder: Path | None = None, checkpoint_seconds: float | None = None) -> None:
-        self.folder, self.checkpoint_seconds = folder, checkpoint_seconds
+        self.folder = folder
+        self.checkpoint_seconds = checkpoint_seconds
         self.entries: list[Entry] = []
         self._signal = 0  # the number of a signal that waits for the end of the step
 
@@ -75,27 +78,41 @@ class Journal:
         self, training: Training, optimizer: Optimizer, scaler: torch.GradScaler, machine: Machine
     ) -> Iterator[Progress]:
         """Go back to the training's checkpoint, if it has one, and yield its progress."""
-        name, began = training.name, time.monotonic()
-        self._name, self._machine, self._progress = name, machine, Progress(training.weights)
-        self._optimizer, self._scaler, self._steps = optimizer, scaler, training.steps
-        self._path = self.folder and self.folder / "checkpoints" / f"{name}.pt"
-        if self._path and self._path.exists():
-            self._restore(read_tensors(self._path))
-        progress = self._progress
-        if folder := self.folder:  # The steps after the checkpoint are about to be taken again.
-            log, done = read_log(folder), progress.step
-            kept = [entry for entry in log if entry["training"] != name or entry["step"] <= done]
+        began = time.monotonic()
+        name = training.name
+        progress = Progress(training.weights)
+        self._name = name
+        self._steps = training.steps
+        self._progress = progress
+        self._optimizer = optimizer
+        self._scaler = scaler
+        self._machine = machine
+        self._path = None
+        folder = self.folder
+        if folder:
+            self._path = folder / "checkpoints" / f"{name}.pt"
+            if self._path.exists():
+                self._restore(read_tensors(self._path))
+            # The steps after the checkpoint are about to be taken again, so their entries go.
+            log = read_log(folder)
+            kept = [e for e in log if e["training"] != name or e["step"] <= progress.step]
             machine.write(lambda: write_records(folder / "log.jsonl", kept))
-        self._saved, self._save_took = time.monotonic(), 0.0
+        self._saved = time.monotonic()
+        self._save_took = 0.0
+
         with machine.progress(name, self._steps, progress.step) as self._bar, self._signals():
             yield progress
-        best = f", {100 * progress.best_score[0]:.1f}% of valid targets exact" * bool(progress.best)
-        tell(f"{name}: {self._steps} steps in {time.monotonic() - began:.0f} s{best}")
+
+        message = f"{name}: {self._steps} steps in {time.monotonic() - began:.0f} s"
+        if progress.best:
+            message += f", {100 * progress.best_score[0]:.1f}% of valid targets exact"
+        tell(message)
         del self._progress, self._optimizer  # This frees the optimiser's state.
 
     def record(self, step: int, loss: Tensor, ends_epoch: bool, valid: Sequence[float]) -> None:
         """Note one step. `valid` is empty, or holds the two scores of `evaluate.validate`."""
-        progress, machine = self._progress, self._machine
+        progress = self._progress
+        machine = self._machine
         progress.step = step
         progress.unlogged.append(loss)
         self._bar.update()
@@ -106,7 +123,8 @@ class Journal:
             pause = max(180, 19 * self._save_took) if chosen is None else chosen
             if self._path and machine.greatest(int(time.monotonic() >= self._saved + pause)):
                 self._save(self._path)
-        if self._path and (number := machine.greatest(self._signal)):
+        number = machine.greatest(self._signal) if self._path else 0
+        if self._path and number:
             self._save(self._path)
             tell(f"\n{self._name}: saved at step {step}, from where the command will go on")
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
@@ -116,7 +134,8 @@ class Journal:
         self._progress.unlogged.clear()
         self._require_finite(loss, weights_too=step == self._steps)
         entry = {"training": self._name, "step": step, "loss": loss}
-        entry |= {"valid_exact": 100 * valid[0], "valid_loss": valid[1]} if valid else {}
+        if valid:
+            entry |= {"valid_exact": 100 * valid[0], "valid_loss": valid[1]}
         self.entries.append(entry)
         if self.folder and self._machine.rank == 0:
             with (self.folder / "log.jsonl").open("a", encoding="utf-8") as file:
@@ -133,7 +152,8 @@ class Journal:
             )
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        progress, optimizer = self._progress, self._optimizer
+        progress = self._progress
+        optimizer = self._optimizer
         for key in saved.keys() & {"step", "best_score", "best"}:
             setattr(progress, key, saved[key])
         losses = torch.tensor(saved.get("unlogged", []), device=self._machine.device)
@@ -152,11 +172,12 @@ class Journal:
         state = vars(self._progress) | {"unlogged": unlogged, "scaler": self._scaler.state_dict()}
         state["optimizer"] = self._optimizer.state_dict()
         self._machine.write(lambda: save_checkpoint(path, state))
-        self._saved, self._save_took = time.monotonic(), time.monotonic() - began
+        self._saved = time.monotonic()
+        self._save_took = self._saved - began
 
     @contextmanager
     def _signals(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM wait for the end of the step. A second Ctrl-C does not."""
+        """A signal to stop waits for the end of the step. A second Ctrl-C does not."""
 
         def defer(number: int, _: object) -> None:
             if self._signal == number == signal.SIGINT:
@@ -165,7 +186,7 @@ class Journal:
 
         self._signal = 0
         can_save = self.folder and threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if can_save else ()
+        numbers = [n for n in signal.Signals if n.name in STOP_SIGNALS] if can_save else []
         heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
         handlers = {number: signal.signal(number, defer) for number in heeded}
         try:
@@ -181,7 +202,8 @@ def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
 
 
 def read_log(folder: Path) -> list[Entry]:
-    path, entries = folder / "log.jsonl", []
+    path = folder / "log.jsonl"
+    entries = []
     # What follows the last newline is empty, or a line that was cut short.
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     for number, line in enumerate(lines, 1):

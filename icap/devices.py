@@ -4,11 +4,13 @@ import ctypes
 import os
 import platform
 import random
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,8 +18,9 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
+from icap import torchrun
 from icap.errors import UserError, tell, warn
-from icap.text import chunks
+from icap.lists import chunks
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -62,6 +65,14 @@ class Machine:
             has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
             dtype = "bfloat16" if has_bf16 else "float16"
         return Machine(device, getattr(torch, dtype or "float32"), **options)
+
+    def hardware(self) -> dict[str, Any]:
+        """Describe what rounds the arithmetic, and so decides the luck of a training."""
+        if self.device.type == "cuda":
+            return {"processor": torch.cuda.get_device_name(self.device)}
+        if self.device.type != "cpu":
+            return {"processor": self.device.type}
+        return {"processor": _cpu_name(), "threads": torch.get_num_threads()}
 
     def progress(self, label: str, total: int, done: int = 0) -> tqdm:
         options: dict[str, Any] = {"desc": label, "total": total, "initial": done, "leave": False}
@@ -127,16 +138,30 @@ class Machine:
 CPU = Machine(torch.device("cpu"))
 
 
+def _cpu_name() -> str:
+    """Name the CPU. Virtual machines often give vague names, so Linux's model number is added."""
+    listing = Path("/proc/cpuinfo")
+    text = listing.read_text() if listing.exists() else ""
+    fields = dict(re.findall(r"(?m)^(model name|model)\s*: (.+)$", text))
+    if len(fields) == 2:
+        return f"{fields['model name']} (model {fields['model']})"
+    return platform.processor() or platform.machine()
+
+
 def _pick_device(name: str | None) -> torch.device:
-    mps = torch.backends.mps.is_available() and "RANK" not in os.environ
-    choices = ["cuda"] * torch.cuda.is_available() + ["mps"] * mps + ["cpu"]
+    available = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available() and not torchrun.launched(),
+        "cpu": True,
+    }
+    choices = [kind for kind in available if available[kind]]
     kind, _, index = (name or choices[0]).partition(":")
     if kind not in choices or (index and not index.isdigit()):
         why = f" {_UNUSABLE_GPU}" if kind == "cuda" and shutil.which("nvidia-smi") else ""
         raise UserError(f"--device {name} is not one of: {', '.join(choices)}.{why}")
     if kind != "cuda":
         return torch.device(kind)
-    number = int(os.environ.get("LOCAL_RANK", index or 0))
+    number = torchrun.local_rank() if torchrun.launched() else int(index or 0)
     if number >= torch.cuda.device_count():
         raise UserError(f"there is no GPU {number}: found {torch.cuda.device_count()}")
     try:
@@ -176,7 +201,9 @@ def dtype_for(device: str | None, earlier: dict[str, str], pretrained: bool = Fa
 def _tune_cpu_memory() -> None:
     # This stops glibc from returning large blocks to the system and fetching them again each step.
     if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        trim_threshold = -1  # These two are glibc's numbers for the options.
+        mmap_max = -4
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, 2**31 - 1)
     # oneDNN would keep 1,024 kernels, but packed batches seldom repeat a shape.
@@ -189,7 +216,8 @@ def start(
     device: str | None, dtype: str | None, micro_batch: int = 64, compile: bool = False
 ) -> Iterator[Machine]:
     """Set up a command's machine and, under torchrun, join the other processes."""
-    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank = torchrun.rank()
+    processes = torchrun.processes()
     options = {"micro_batch": micro_batch, "compile": compile, "rank": rank, "processes": processes}
     machine = Machine.on(device, dtype, **options)
     if machine.device.type == "cpu":

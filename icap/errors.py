@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from icap import torchrun
+
 
 class UserError(Exception):
     pass
@@ -15,13 +17,13 @@ class UserError(Exception):
 def printable(text: str) -> str:
     """Spell out control characters, so that a user's text cannot give orders to the terminal."""
     controls = r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-    return re.sub(controls, lambda found: ascii(found[0])[1:-1], text)
+    return re.sub(controls, lambda match: ascii(match[0])[1:-1], text)
 
 
 def tell(message: str) -> None:
     """Print on stderr, from the first process only. Work goes on if nobody is reading."""
-    if os.environ.get("RANK", "0") == "0":
-        with suppress(BrokenPipeError):
+    if torchrun.rank() == 0:
+        with suppress(OSError):
             print(printable(message), file=sys.stderr)
 
 

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 ONEDNN_WEIGHTS_PER_ROW = 12_000 if torch.backends.mkldnn.is_available() else torch.inf
 
@@ -28,18 +27,11 @@ def _cast_once(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Keep a 16-bit copy of a frozen weight, which autocast would otherwise cast at every use."""
     if weight.requires_grad or torch.is_inference_mode_enabled():
         return weight
-    kept, state = vars(weight), (dtype, weight.device, weight._version)
+    kept = vars(weight)
+    state = (dtype, weight.device, weight._version)
     if "_cast" not in kept or kept["_cast"][0] != state:
         kept["_cast"] = state, weight.to(dtype, copy=True)
     return kept["_cast"][1]
-
-
-@register_optimizer_step_post_hook
-def _forget_casts(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """A fused optimiser changes a weight without raising its version, so the copy has to go."""
-    for group in optimizer.param_groups:
-        for weight in group["params"]:
-            vars(weight).pop("_cast", None)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -50,7 +42,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """
     if torch.compiler.is_compiling():
         return F.linear(x, weight, bias)
-    if torch.amp.is_autocast_available(kind := x.device.type) and torch.is_autocast_enabled(kind):
+    # A fused optimiser changes a weight without raising its version, so a copy would go stale.
+    for tensor in (weight, bias):
+        if tensor.requires_grad:
+            vars(tensor).pop("_cast", None)
+    kind = x.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
         return F.linear(x, _cast_once(weight, dtype), _cast_once(bias, dtype))
     trained = weight.requires_grad and torch.is_grad_enabled()

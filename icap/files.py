@@ -1,9 +1,12 @@
 """Text and JSON files. A failed read names the line at fault, and a write is all or nothing."""
 
+import errno
 import gzip
 import json
 import os
 import re
+import secrets
+import stat
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +16,9 @@ from typing import Any
 from safetensors import SafetensorError
 
 from icap.errors import UserError
+
+# A network file system may refuse locks with one of these numbers. 524 is Linux's ENOTSUPP.
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
 
 
 def read_text(path: Path) -> str:
@@ -30,7 +36,8 @@ def read_text(path: Path) -> str:
 def read_lines(path: Path) -> dict[str, str]:
     """Return the lines that are not blank, each under its place ("FILE, line N")."""
     numbered = enumerate(read_text(path).split("\n"), 1)
-    if not (lines := {f"{path}, line {n}": line for n, line in numbered if line.strip()}):
+    lines = {f"{path}, line {n}": line for n, line in numbered if line.strip()}
+    if not lines:
         raise UserError(f"{path} is empty")
     return lines
 
@@ -57,8 +64,8 @@ def read_rows(path: Path, *keys: str) -> list[tuple[str, dict[str, Any]]]:
     """
     text = read_text(path)
     if re.match(r'\s*{\s*(\n|"[^"]*"\s*:\s*[\[{]\s*\n)', text):  # The object spans lines.
-        found = ", ".join(list(parse_json(text, path))[:12])
-        raise UserError(f"{path} is one JSON object, with the keys {found}, not a list of records")
+        names = ", ".join(list(parse_json(text, path))[:12])
+        raise UserError(f"{path} is one JSON object, with the keys {names}, not a list of records")
     if text.lstrip().startswith("["):
         records = enumerate(parse_json(text, path, numbers=str), 1)
         rows = [(f"{path}, record {number}", record) for number, record in records]
@@ -75,7 +82,8 @@ def _record(origin: str, record: object, keys: tuple[str, ...]) -> dict[str, Any
     for key, value in record.items():
         if lowered.setdefault(key.strip().lower(), value) not in [value]:
             raise UserError(f'{origin}: the key "{key}" comes twice, in different letter case')
-    if missing := [key for key in keys if key not in lowered]:
+    missing = [key for key in keys if key not in lowered]
+    if missing:
         layouts = f"It has {', '.join(list(lowered)[:12])}, but it needs {', '.join(keys)}."
         raise UserError(f'{origin}: the key "{missing[0]}" is missing from the record. {layouts}')
     return lowered
@@ -89,16 +97,25 @@ def stems(folder: Path, suffix: str = "") -> list[str]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. It replaces `path` only once it is whole and on the disk."""
+    """Yield a path to write to. It replaces `path` only once it is whole and on the disk.
+
+    As with a plain write, a link stays a link and a file keeps its permissions.
+    """
     if path.exists() and not path.is_file():
         raise UserError(f"cannot write {path}: it is a folder or a device. Name a file.")
-    partial = path.with_name(path.name + ".partial")
+    target = Path(os.path.realpath(path))
+    # Each writer has a name of its own, because several may fetch the same file at once.
+    partial = target.with_name(f"{target.name}.{secrets.token_hex(4)}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        mode = stat.S_IMODE((target if target.exists() else partial).stat().st_mode)
+        _set_mode(partial, mode | stat.S_IWUSR)
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        _set_mode(partial, mode)  # safetensors makes a new file, which only its owner can read.
+        partial.replace(target)
     except (OSError, RuntimeError, SafetensorError) as error:  # Tensor writers raise these too.
         cause: BaseException = error
         while not isinstance(cause, OSError) and cause.__context__:  # torch.save wraps the cause.
@@ -107,6 +124,12 @@ def atomic(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    if stat.S_IMODE(path.stat().st_mode) != mode:  # Some network drives refuse every chmod.
+        with suppress(PermissionError):
+            path.chmod(mode)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,13 +1,16 @@
 """Finding a model's files in a folder or on the hub, and explaining a failed download."""
 
 import re
-from itertools import islice
+from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError
 
 from icap.errors import UserError
+from icap.files import NO_LOCKS
 
+_HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 _REMEDIES = {
     "CERTIFICATE_VERIFY_FAILED": "The server's certificate could not be verified. Behind a proxy, "
     "set SSL_CERT_FILE and REQUESTS_CA_BUNDLE to its certificate. On a Mac, run Python's "
@@ -22,44 +25,91 @@ _REMEDIES = {
 }
 
 
-def download_remedy(error: BaseException | None) -> str:
-    """Look through an error and its causes for one that has a remedy of its own."""
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
-        response = getattr(error, "response", None)
-        status = getattr(response, "status_code", getattr(error, "code", None))
-        for sign, remedy in _REMEDIES.items():
-            if sign == status or (isinstance(sign, str) and sign in str(error)):
-                return remedy
+        yield error
         error = error.__cause__ or error.__context__
+
+
+def download_remedy(error: BaseException) -> str:
+    """Look through an error and its causes for one that has a remedy of its own."""
+    for cause in _causes(error):
+        if getattr(cause, "errno", None) in NO_LOCKS:
+            return "This file system has no locks. Set HF_HOME to a folder on a local disk."
+        response = getattr(cause, "response", None)
+        status = getattr(response, "status_code", getattr(cause, "code", None))
+        for sign, remedy in _REMEDIES.items():
+            if sign == status or (isinstance(sign, str) and sign in str(cause)):
+                return remedy
     return "Check the name, the connection and the free space, and run the command again."
 
 
-def find(name: str | Path, *filenames: str, beside: tuple[str, ...] = ()) -> Path:
-    """Return the first of these files that the folder or the hub repository has.
+def pinned(name: str) -> str:
+    """Add a commit to a name on the hub, as in "facebook/bart-base@aadd2ab…".
+
+    All of a model's files then come from that commit, whatever is published meanwhile. A folder's
+    name, and a name that has its commit, stay as they are.
+    """
+    if Path(name).is_dir() or re.fullmatch(rf"{_HUB_NAME}@\w+", name):
+        return name
+    if not re.fullmatch(_HUB_NAME, name):
+        raise UserError(f"the model {name} is neither a folder nor a name on the hub")
+    config = _cached(name, None, "config.json") or _download(name, None, "config.json")
+    if not config:
+        raise UserError(f"the model {name} has no config.json. {_REMEDIES[404]}")
+    return f"{name}@{config.parent.name}"  # The cache has a folder for each commit.
+
+
+def look_for(name: str | Path, *filenames: str, download: bool = True) -> Path | None:
+    """Return the first of these files that the folder or the hub repository has, if any.
 
     The hub is asked only if none of the files is in its cache, so a cached model needs no network.
-    A download also brings those files of `beside` that the repository has.
     """
     if isinstance(name, Path) or Path(name).is_dir():
-        found = [Path(name, own) for own in filenames if Path(name, own).is_file()]
-    elif not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise UserError(f"the model {name} is neither a folder nor a name on the hub")
-    else:
-        cached = (try_to_load_from_cache(name, filename) for filename in filenames)
-        if not (found := [Path(path) for path in cached if isinstance(path, str)]):
-            for filename in beside:
-                _download(name, filename)
-            found = list(islice(filter(None, (_download(name, own) for own in filenames)), 1))
-    if not found:
+        paths = (Path(name, filename) for filename in filenames)
+        return next((path for path in paths if path.is_file()), None)
+    repository, commit = pinned(name).split("@")
+    for get in (_cached, _download) if download else (_cached,):
+        for filename in filenames:
+            path = get(repository, commit, filename)
+            if path:
+                return path
+    return None
+
+
+def find(name: str | Path, *filenames: str) -> Path:
+    """Return the first of these files that the model has. Refuse a model that has none."""
+    path = look_for(name, *filenames)
+    if not path:
         raise UserError(f"the model {name} has no {' or '.join(filenames)}. {_REMEDIES[404]}")
-    return found[0]
+    return path
 
 
-def _download(name: str, filename: str) -> Path | None:
+def _cached(repository: str, commit: str | None, filename: str) -> Path | None:
+    path = try_to_load_from_cache(repository, filename, revision=commit)
+    return Path(path) if isinstance(path, str) else None
+
+
+def _download(repository: str, commit: str | None, filename: str) -> Path | None:
     """Return None if the hub lacks the file. Any other failure ends the search at once."""
+    if try_to_load_from_cache(repository, filename, revision=commit) is _CACHED_NO_EXIST:
+        return None
     try:
-        return Path(hf_hub_download(name, filename))
+        return Path(hf_hub_download(repository, filename, revision=commit))
     except Exception as error:  # The type depends on the hub's HTTP library, which varies.
-        if (remedy := download_remedy(error)) == _REMEDIES[404]:
+        remedy = download_remedy(error)
+        if constants.HF_HUB_OFFLINE:
+            remedy = (
+                f"Its {filename} is not in the cache, and HF_HUB_OFFLINE is set. Unset that once, "
+                "where there is a network, or give a folder that holds the model."
+            )
+        # A server that gave us the commit lets us in. Some mirrors say 403 for a file they lack.
+        is_mirrors_403 = commit and remedy == _REMEDIES[403] and not _is_gated(error)
+        if remedy == _REMEDIES[404] or is_mirrors_403:
             return None
-        raise UserError(f"could not download {name} ({type(error).__name__}). {remedy}") from None
+        cause = type(error).__name__
+        raise UserError(f"could not download {repository} ({cause}). {remedy}") from None
+
+
+def _is_gated(error: BaseException) -> bool:
+    return any(isinstance(cause, GatedRepoError) for cause in _causes(error))

@@ -1,6 +1,6 @@
 """The models that a method is built from: their config.json, and building or saving them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -35,38 +35,53 @@ FIELDS = {
 
 
 def _keys(kind: str) -> dict[str, str]:
-    return {field: key for field, both in FIELDS.items() if (key := both[kind != "bart"])}
+    keys = {field: bart if kind == "bart" else encoder for field, (bart, encoder) in FIELDS.items()}
+    return {field: key for field, key in keys.items() if key}
 
 
 def _fixed(config: Config) -> dict[str, Any]:
-    """Return the options that `model.py` implements in only one way."""
-    if config.kind != "bart":
-        return {"hidden_act": "gelu", "position_embedding_type": "absolute"}
-    return {
-        "activation_function": "gelu",
-        "scale_embedding": False,
-        "normalize_before": False,
-        "decoder_attention_heads": config.heads,
-        "decoder_ffn_dim": config.inner,
-        "decoder_start_token_id": config.eos,
-    }
+    """Return the options that change the states, and that `model.py` has in only one form."""
+    if config.kind == "bart":
+        return {
+            "activation_function": "gelu",
+            "scale_embedding": False,
+            "normalize_before": False,
+            "tie_word_embeddings": True,
+            "decoder_attention_heads": config.heads,
+            "decoder_ffn_dim": config.inner,
+            "decoder_start_token_id": config.eos,
+        }
+    fixed = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
+    if config.kind == "roberta":  # It counts positions from its padding token's id plus one.
+        fixed["pad_token_id"] = config.first_position - 1
+    return fixed
+
+
+# Any value of these keys calls for another architecture, other weights or code of the model's own.
+_UNSUPPORTED = ("add_cross_attention", "pruned_heads", "quantization_config", "auto_map")
+# `transformers` takes these values where a config.json has none.
+_THEIR_DEFAULTS = {"layer_norm_eps": 1e-12, "decoder_attention_heads": 16}
 
 
 def load_config(name: str | Path, role: str) -> Config:
-    """Read a model's architecture. Its generation options are ignored, as decoding is greedy."""
-    theirs, kinds = read_json(find(name, "config.json")), ARCHITECTURES[role]
+    """Read a model's architecture. Its dropout and its generation options are ours to choose."""
+    theirs = _THEIR_DEFAULTS | read_json(find(name, "config.json"))
     kind = theirs.get("model_type", "bert")  # The oldest BERT files name no type.
-    if kind not in kinds:
-        raise UserError(f"{name} is a {kind} model, but a {' or '.join(kinds)} is needed here")
-    theirs.setdefault("layer_norm_eps", 1e-12)
-    if missing := [key for key in _keys(kind).values() if key not in theirs]:
-        raise UserError(f"the config.json of {name} has no {missing[0]}")
+    if kind not in ARCHITECTURES[role]:
+        needed = " or ".join(ARCHITECTURES[role])
+        raise UserError(f"{name} is a {kind} model, but a {needed} is needed here")
+    for key in _keys(kind).values():
+        if key not in theirs:
+            raise UserError(f"the config.json of {name} has no {key}")
     if kind == "roberta":  # Only RoBERTa counts its two unused positions.
         theirs["max_position_embeddings"] -= 2
     config = Config(kind, **{field: theirs[key] for field, key in _keys(kind).items()})
-    for key, value in _fixed(config).items():
+    for key, value in (_fixed(config) | {"is_causal": kind == "bart"}).items():
         if theirs.get(key, value) != value:
             raise UserError(f"{name} has {key} = {theirs[key]}; only {value} is implemented")
+    for key in _UNSUPPORTED:
+        if theirs.get(key):
+            raise UserError(f"the config.json of {name} has {key}, which is not implemented")
     return config
 
 
@@ -97,39 +112,53 @@ class Parts:
     tokenizer: Tokenizer
     settings: Settings
     lengths: tuple[int, int] | None  # the numbers of prompts, or None for the method's recipe's
-    load_prompter: Callable[[], tuple[Encoder, Tokenizer]]
+    new_prompter: Callable[[], tuple[Encoder, Tokenizer]] | None = None
     relations: Sequence[str] = ()
     template: Template = Template()
+    limit: int = 0  # the most tokens in a recalled fact or an answer
+
+    def load_prompter(self) -> tuple[Encoder, Tokenizer]:
+        """Return an untrained prompter and its tokenizer."""
+        assert self.new_prompter, "these parts were put together without a prompter"
+        prompter, tokenizer = self.new_prompter()
+        # This is our stand-in for the paper's pretrained prompter. With the PLM's embeddings, a
+        # prompter from scratch learns sooner to pass a name on.
+        if self.settings.copies_embeddings:
+            prompter.tokens.load_state_dict(self.plm.tokens.state_dict())
+        return prompter, tokenizer
 
 
 def build_parts(dataset: Dataset, settings: Settings) -> Parts:
     """Build the models that the settings name. A model from scratch gets the dataset's words."""
-    config, tokenizer = describe("plm", dataset.texts, settings, dataset.names)
+    config, tokenizer = describe("plm", settings.plm, dataset, settings)
     seed_everything(settings.training_seed, "enhance")
     plm = build_bart(settings.plm, config, settings)
     # Unlike an inner function, a partial can be pickled, so `torch.save(parts, path)` works.
-    load = partial(_load_prompter, dataset.texts if settings.prompter == SCRATCH else (), settings)
-    return Parts(plm, tokenizer, settings, None, load, dataset.relations, dataset.template)
+    new_prompter = partial(_new_prompter, dataset, settings)
+    limit = dataset.limit(tokenizer.encode)
+    relations = dataset.relations
+    return Parts(plm, tokenizer, settings, None, new_prompter, relations, dataset.template, limit)
 
 
-def _load_prompter(texts: Iterable[str], settings: Settings) -> tuple[Encoder, Tokenizer]:
-    config, tokenizer = describe("prompter", texts, settings)
+def _new_prompter(dataset: Dataset, settings: Settings) -> tuple[Encoder, Tokenizer]:
+    config, tokenizer = describe("prompter", settings.prompter, dataset, settings)
     return build_prompter(settings.prompter, config, settings), tokenizer
 
 
 def describe(
-    role: str, texts: Iterable[str], settings: Settings, names: Iterable[str] = ()
+    role: str, name: str, dataset: Dataset, settings: Settings
 ) -> tuple[Config, Tokenizer]:
-    """Return the shape and the tokenizer of one model. `role` is "plm" or "prompter"."""
-    name, shape = getattr(settings, role), (settings.width, settings.heads, settings.layers)
+    """Return the shape and the tokenizer of the model `name`. `role` is "plm" or "prompter"."""
     if name == SCRATCH:
-        tokenizer = Tokenizer.from_words(texts)
+        tokenizer = Tokenizer.from_words(dataset.texts)
+        shape = (settings.width, settings.heads, settings.layers)
         return Config.scratch(ARCHITECTURES[role][0], tokenizer.size, *shape), tokenizer
-    config, tokenizer = load_config(name, role), Tokenizer.load(name)
+    config = load_config(name, role)
+    tokenizer = Tokenizer.load(name)
     if role == "plm":
         # The PLM generates text, so it must spell names as the dataset does, and its start and
         # end tokens must be the tokenizer's.
-        tokenizer.learn_spellings([*texts, *names])
+        tokenizer.learn_spellings([*dataset.texts, *dataset.names])
         config = replace(config, bos=tokenizer.bos, eos=tokenizer.eos)
     return config, tokenizer
 

@@ -1,7 +1,8 @@
-"""The rows of a run's table of results, and how each of them recalls.
+"""The rows of a run's table of results, and their kinds.
 
 A row's name is a family and perhaps a kind: `icap-stopper` is the family `icap`, of the kind
-`stopper`. To add a kind, write one function and add it to `KINDS`.
+`stopper`. `evaluate.recall_chains` recalls for the paper's three kinds. To add a kind, write a
+function that recalls, and add it to `KINDS`.
 """
 
 from collections import Counter
@@ -9,11 +10,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from data import Dataset, Example, Pair, Template, single_pass_pairs, step_pairs
+from data import Dataset, Example, Pair, Template
 from icap.errors import UserError
 from icap.parts import Parts
 from icap.settings import Settings
-from prompter import METHODS, Chain, FineTuning, Method, recall, recall_at_once
+from prompter import METHODS, Chain, FineTuning, Method
 
 WITHOUT_RECALL = ("qa", "oracle")  # These rows have a reader, but recall nothing.
 
@@ -33,7 +34,8 @@ class Scope:
 
     @staticmethod
     def of(parts: Parts, dataset: Dataset) -> "Scope":
-        steps, limit = parts.settings.steps or dataset.steps, dataset.limit(parts.tokenizer.encode)
+        steps = parts.settings.steps or dataset.steps
+        limit = dataset.limit(parts.tokenizer.encode)
         unprompted = partial(Method, replace(parts, lengths=(0, 0)))
         return Scope(steps, limit, dataset.relations, unprompted, dataset.clozes, dataset.template)
 
@@ -49,34 +51,25 @@ class Scope:
 class Kind:
     """One way to recall with a method."""
 
-    recall: Callable[[Method, list[str], Scope], list[Chain]]
+    # This is None for the paper's kinds, which stand in `evaluate.recall_chains`.
+    recall: Callable[[Method, list[str], Scope], list[Chain]] | None
     # This tells whether a method gets the row, given the settings and whether --reask is on.
     offered: Callable[[type[Method], Settings, bool], bool]
     # A kind with `pairs` has a training of its own on those pairs, and `--method` can name it.
     pairs: Callable[[list[Example]], list[Pair]] | None = None
-    # A kind with `cut` shortens its method's chains, which saves recalling them again.
-    cut: Callable[[Chain], Chain] | None = None
 
 
-def stepwise(
-    method: Method, questions: list[str], scope: Scope, stops: bool = False
-) -> list[Chain]:
-    return recall(method, questions, scope.steps, scope.limit, use_stopper=stops)
-
-
-def _at_once(method: Method, questions: list[str], scope: Scope) -> list[Chain]:
-    return recall_at_once(method, questions, scope.steps * scope.limit, scope.taught)
-
-
+# `icap/extras/__init__.py` adds our own kind, "reask", to these three.
 KINDS = {
-    "": Kind(stepwise, lambda *_: True, pairs=step_pairs),
-    "single": Kind(_at_once, lambda method, *_: method.has_single_pass, pairs=single_pass_pairs),
-    "stopper": Kind(
-        partial(stepwise, stops=True),
-        lambda method, settings, _: method.has_stopper and settings.stopper_weight > 0,
-        cut=Chain.stopped,
-    ),
+    "": Kind(None, lambda method, settings, reask: True),
+    "single": Kind(None, lambda method, settings, reask: method.has_single_pass),
+    "stopper": Kind(None, lambda method, settings, _: method.has_stopper and settings.has_stopper),
 }
+
+
+def _has_training(kind: str) -> bool:
+    """Tell whether rows of this kind have weights of their own. `icap-stopper` uses iCAP's."""
+    return kind in ("", "single") or KINDS[kind].pairs is not None
 
 
 class Row(str):
@@ -84,12 +77,13 @@ class Row(str):
 
     def __init__(self, name: str) -> None:
         family, _, kind = name.rpartition("-")
-        # The family is a method, "unprompted", "qa" or "oracle".
-        self.family, self.kind = (family, kind) if family and kind in KINDS else (str(name), "")
+        has_kind = family and kind in KINDS
+        self.family = family if has_kind else str(name)  # a method, "unprompted", "qa" or "oracle"
+        self.kind = kind if has_kind else ""
         self.recalls = self.family not in WITHOUT_RECALL
         # These name the trainings that recall and answer for the row: for `icap-stopper`, they
         # are `icap` and `reader-icap-stopper`.
-        self.training = str(name) if KINDS[self.kind].pairs else self.family
+        self.training = str(name) if _has_training(self.kind) else self.family
         self.reader = f"reader-{name}" if self.recalls else self.family
 
     @property
@@ -104,12 +98,18 @@ class Row(str):
             )
         return METHODS.get(self.family, FineTuning)
 
+    def given_chain(self, example: Example) -> list[str]:
+        """A row that recalls nothing is given its chain: the gold one, or for `qa` none."""
+        return list(example.facts) if self == "oracle" else []
+
     def variants(self, settings: Settings, reasking: bool = False) -> list["Row"]:
         """List the other rows that use this row's weights, such as `icap-stopper` for `icap`."""
+        if self not in METHODS:
+            return []
         return [
             Row(f"{self}-{name}")
             for name, kind in KINDS.items()
-            if self in METHODS and not kind.pairs and kind.offered(self.method, settings, reasking)
+            if not _has_training(name) and kind.offered(self.method, settings, reasking)
         ]
 
 
@@ -119,6 +119,6 @@ def method_names() -> list[str]:
         f"{family}-{name}" if name else family
         for name, kind in KINDS.items()
         for family, method in METHODS.items()
-        if kind.pairs and kind.offered(method, Settings(), False)
+        if _has_training(name) and kind.offered(method, Settings(), False)
     ]
     return [*names, *WITHOUT_RECALL]

@@ -56,7 +56,7 @@ class Settings:
     # Every training. There is a recipe for "enhance", each method, "qa", "oracle" and "reader".
     recipes: dict[str, Recipe] = field(default_factory=dict)
     train_seed: int | None = None
-    max_steps: int = _flag(0, "stop each training after this many updates", least=1)
+    max_steps: int = _flag(0, "stop each training after this many updates (0: no limit)")
     dropout: float = _flag(0.0, "the dropout rate of whatever is trained", below=1)
     freeze_embeddings: bool = _flag(False, "never train token embeddings")
     # Enhancement.
@@ -66,13 +66,14 @@ class Settings:
     scatter: bool = _flag(False, "enhance as suits a pretrained PLM, in place of --filler")
     control: str | None = _flag(None, "reset the PLM", choices=["random-model", "random-embedding"])
     # The methods and the readers. `options` holds what methods declare in `Method.options`.
-    steps: int = _flag(0, "recall this many facts in a chain", least=1, below=MOST_STEPS + 1)
+    steps: int = _flag(0, "facts in a chain (0: as the dataset needs)", below=MOST_STEPS + 1)
     # The spread is small, so that the first prompts hardly disturb the PLM.
     projection_std: float = _flag(0.002, "the spread of the projection's initial weights")
     plain_projection: bool = _flag(False, "use PyTorch's default linear layer as the projection")
     stopper_weight: float = _flag(0.1, "the weight of the stopper's loss (0: no stopper)")
     freeze_prompter: bool = _flag(False, "train only the slots, projection and stopper")
     random_prompter: bool = _flag(False, "keep the prompter's shape but not its weights")
+    copy_embeddings: bool = _flag(False, "start a prompter from scratch with the PLM's embeddings")
     uniform_prompts: bool = _flag(False, "start Prompt-Tuning from noise, not from words")
     clip_apart: bool = _flag(False, "clip the projection and the stopper separately")
     hide_context: bool = _flag(False, "hide the context from the PLM in half of iCAP's training")
@@ -90,6 +91,17 @@ class Settings:
         """Whether the PLM is trained on the facts. The random-model control would erase them."""
         return self.enhance and self.control != "random-model"
 
+    @property
+    def has_stopper(self) -> bool:
+        """A stopper whose loss has no weight learns nothing, so it is not used."""
+        return self.stopper_weight > 0
+
+    @property
+    def copies_embeddings(self) -> bool:
+        """Only two models from scratch have the same words and width, so only they can share."""
+        from_scratch = self.plm == self.prompter == SCRATCH
+        return self.copy_embeddings and from_scratch and not self.random_prompter
+
     def recipe(self, name: str) -> Recipe:
         """Return a recipe. `prefix-single` falls back on `prefix`, and a new method on `icap`."""
         for key in (name, name.rpartition("-")[0], "icap"):
@@ -101,6 +113,7 @@ class Settings:
 TINY = Settings(
     projection_std=0.06,  # A prompter from scratch learns to copy sooner with larger prompts.
     hide_context=True,
+    copy_embeddings=True,
     recipes={
         "enhance": Recipe(3e-3, 80, 64, (0, 2), min_steps=1000),
         "icap": Recipe(1.5e-3, 5, 32, (6, 2), min_steps=400),
@@ -119,6 +132,7 @@ _TINY_ON_REAL_NAMES = replace(
     TINY,
     swap_names=True,
     hide_context=False,  # A real name is too long for a few prompts to carry.
+    copy_embeddings=False,
     recipes={
         name: replace(recipe, min_steps=_MIN_STEPS.get(name, 800))
         for name, recipe in TINY.recipes.items()
@@ -162,8 +176,8 @@ PAPER = Settings(
     clip_apart=True,
 )
 PAPER_DATASETS = ("2wiki", "r4c", "lot")
-# These are the recipes of the authors' job scripts, with a column for each of those datasets. We
-# chose the batch size for "qa" except on LoT. LoT's "oracle" is unused, as a rule reads its chains.
+# These are the recipes of the authors' job scripts, with a column for each of those datasets. LoT's
+# "oracle" is unused, because a rule reads its chains.
 _AUTHORS_RECIPES: dict[str, list[Any]] = {
     "enhance": [(5e-5, 30, 64), (8e-5, 100, 256), (8e-5, 150, 192)],
     "icap": [(8e-5, 70, 32, (30, 30)), (8e-5, 40, 32, (30, 30)), (8e-5, 50, 128, (60, 60))],
@@ -180,9 +194,6 @@ def preset(name: str, dataset: str) -> Settings:
     if name == "tiny":
         return TINY if dataset == "world" else _TINY_ON_REAL_NAMES
     small = replace(SMALL, sizes=SMALL_SLICE) if dataset in PAPER_DATASETS else SMALL
-    if dataset == "lot":  # After scattering on LoT's lists, iCAP learns slowly and can diverge.
-        plain = SMALL.recipes | {"enhance": PLAIN_ENHANCEMENT}
-        small = replace(small, scatter=False, recipes=plain)
     if name == "small":
         return small
     if name == "pointer":
@@ -191,6 +202,6 @@ def preset(name: str, dataset: str) -> Settings:
         return replace(small, preset=name, recipes=recipes, extra_questions=extra)
     column = PAPER_DATASETS.index(dataset) if dataset in PAPER_DATASETS else 0
     recipes = {training: Recipe(*row[column]) for training, row in _AUTHORS_RECIPES.items()}
-    # The authors have no script for these three, so we chose their recipes.
+    # The authors' repository has no script for these three, so we chose their recipes.
     ours = {"prefix": recipes["prompt"], "reader": recipes["oracle"]}
     return replace(PAPER, recipes=recipes | ours | {"pointer": SMALL.recipes["pointer"]})

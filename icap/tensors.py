@@ -31,7 +31,8 @@ def read_weights(name: str | Path) -> dict[str, Tensor]:
     wholes = ("model.safetensors", "pytorch_model.bin")
     paths = [find(name, *(whole + index for whole in wholes for index in ("", ".index.json")))]
     if paths[0].suffix == ".json":
-        if not isinstance(shards := read_json(paths[0]).get("weight_map"), dict):
+        shards = read_json(paths[0]).get("weight_map")
+        if not isinstance(shards, dict):
             raise UserError(f"{paths[0]} has no weight_map. Restore it.")
         paths = [find(name, shard) for shard in sorted(set(shards.values()))]
     weights: dict[str, Tensor] = {}
@@ -46,20 +47,14 @@ def read_weights(name: str | Path) -> dict[str, Tensor]:
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     with atomic(path) as partial:
         on_host = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-        # `save_file` holds no second copy in memory, unlike `save`. But it makes a file that only
-        # its owner can read, so we restore the usual mode.
-        partial.unlink(missing_ok=True)
-        partial.touch()
-        usual = partial.stat().st_mode
         save_file(on_host, partial, metadata={"format": "pt"})
-        partial.chmod(usual)
 
 
 @torch.no_grad()
-def copy_tensors(found: dict[str, Tensor], into: dict[str, Tensor], origin: object) -> None:
+def copy_tensors(stored: dict[str, Tensor], into: dict[str, Tensor], origin: object) -> None:
     """Copy tensors into a model's, converting their type. Names and shapes must match exactly."""
-    problems = [f"{key} is missing" for key in into if key not in found]
-    for key, tensor in found.items():
+    problems = [f"{key} is missing" for key in into if key not in stored]
+    for key, tensor in stored.items():
         if key not in into:
             problems.append(f"{key} is unknown")
         elif tensor.shape != into[key].shape:
@@ -68,4 +63,4 @@ def copy_tensors(found: dict[str, Tensor], into: dict[str, Tensor], origin: obje
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise UserError(f"{origin} does not fit the model: {'; '.join(problems[:3])}{more}")
     for key, tensor in into.items():
-        tensor.copy_(found[key])
+        tensor.copy_(stored[key])

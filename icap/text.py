@@ -1,32 +1,56 @@
-"""Plain text: checking what comes in, cutting up what a model writes, and tables."""
+"""Users' text: tidying it, checking it, and telling when two spellings look the same."""
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
-from typing import TypeVar
+
+import regex
 
 from icap.errors import UserError
 
-JOINER = "; "  # It stands between the facts of a single pass, and after a citation.
 _MOST_CHARACTERS = 50_000  # No model here reads a longer text, and tokenising it takes time.
-_Item = TypeVar("_Item")
-
-
-def listed(items: Iterable[_Item], what: str) -> list[_Item]:
-    """Return the items as a list. A string is refused, as it would be read letter by letter."""
-    if isinstance(items, str):
-        raise UserError(f"{what} must be a list, not a string. Write [{items[:40]!r}] for one.")
-    return list(items)
-
-
-def chunks(items: Sequence[_Item], size: int) -> list[list[_Item]]:
-    return [list(items[i : i + size]) for i in range(0, len(items), size)]
+_IGNORABLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
+# Joiners and variation selectors show nothing themselves, but they shape Persian, Hindi and emoji.
+_SHAPING = r"\p{Join_Control}\p{Variation_Selector}"
+_INVISIBLE = regex.compile(rf"(?![{_SHAPING}])\p{{Default_Ignorable_Code_Point}}")
+_PLAIN_MARKS = {"'": "‘’‚‛ʼʻʹ′`´", '"': "“”„‟″", "-": "‐‑‒–—―−"}
+_PLAIN_MARK = {ord(mark): plain for plain, marks in _PLAIN_MARKS.items() for mark in marks}
+# These Cyrillic and Greek letters are drawn like Latin ones.
+_LATIN_TWIN = str.maketrans(
+    "АВЕЅІЈКМНОРСТХаеѕіјорсухΑΒΕΖΗΙΚΜΝΟΡΤΥΧο", "ABESIJKMHOPCTXaesijopcyxABEZHIKMNOPTYXo"
+)
 
 
 def tidy(text: str) -> str:
     """Give the text single spaces and one Unicode form."""
     return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def visible(text: str) -> str:
+    """Drop the characters that show nothing, such as a zero-width space or a soft hyphen."""
+    return text if text.isascii() else _INVISIBLE.sub("", text)
+
+
+def look(text: str) -> str:
+    """Return a key that is equal for spellings that look the same, as do O’Connor and O'Connor."""
+    text = text.translate(_PLAIN_MARK)
+    if text.isascii():
+        return text
+    text = "".join(map(_plain_form, _IGNORABLE.sub("", text)))
+    if re.search("[A-Za-z]", text):  # A name that is all Cyrillic or Greek is meant to be so.
+        text = text.translate(_LATIN_TWIN)
+    return tidy(text)
+
+
+def _plain_form(character: str) -> str:
+    """Undo a ligature or a full-width form. A superscript stays, because 10² is not 102."""
+    if unicodedata.decomposition(character).startswith(("<compat>", "<wide>", "<narrow>")):
+        return unicodedata.normalize("NFKC", character)
+    return character
+
+
+def counted(number: int, noun: str) -> str:
+    """Return "1 hop" or "2 hops"."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def clean_text(value: object, what: str, origin: str) -> str:
@@ -40,33 +64,3 @@ def clean_text(value: object, what: str, origin: str) -> str:
     if not value.strip():
         raise UserError(f"{origin}: {what} is empty")
     return tidy(value)
-
-
-def split_chains(texts: list[str], taught: Iterable[str]) -> list[list[str]]:
-    """Cut each text of a single pass into its facts, at every "; ".
-
-    A name can contain "; " too. If a taught fact has "Love; Actually", no text is cut between
-    those two words.
-    """
-
-    def seams(parts: list[str]) -> list[tuple[str, str]]:
-        return [(a.split(" ")[-1], b.split(" ")[0]) for a, b in pairwise(parts)]
-
-    inside = {seam for fact in taught if JOINER in fact for seam in seams(fact.split(JOINER))}
-    chains = []
-    for parts in (text.split(JOINER) for text in texts):
-        chain = parts[:1]
-        for seam, part in zip(seams(parts), parts[1:], strict=True):
-            chain.append(chain.pop() + JOINER + part if seam in inside else part)
-        chains.append(chain)
-    return chains
-
-
-def markdown(lines: list[list[str]]) -> str:
-    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
-    padded = [
-        [first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]
-        for first, *rest in [lines[0], rule, *lines[1:]]
-    ]
-    return "\n".join(f"| {' | '.join(line)} |" for line in padded)

@@ -11,14 +11,11 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from data import Cloze, Context
 from icap.errors import UserError
-from icap.files import read_json, read_text, write_json, write_text
-from icap.hub import find
-from icap.text import listed
+from icap.files import write_json, write_text
+from icap.lists import listed
+from icap.tokenizer_files import BART_ROLES, read_tokenizer
 
-SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-_BERT_SPECIALS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
-_SETTINGS = ("tokenizer_config.json", "added_tokens.json")  # A model may lack these files.
-_ROLES = ["bos_token", "pad_token", "eos_token", "unk_token", "mask_token"]  # in the same order
+SPECIALS = list(BART_ROLES.values())
 _SCRIPTS = """Han Hiragana Katakana Bopomofo Yi Thai Lao Khmer Myanmar Tai_Tham Tai_Le New_Tai_Lue
 Javanese Balinese"""  # These scripts are written without spaces.
 _UNSPACED = "".join(rf"\p{{{script}}}" for script in _SCRIPTS.split())
@@ -34,34 +31,30 @@ _FOR_TRANSFORMERS: dict[str, Any] = {
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, roles: dict[str, str]) -> None:
+        """`roles` names the special tokens, as in {"bos_token": "<s>"}."""
         backend.no_truncation()
         backend.no_padding()
         self.backend = backend
         self.size: int = max(backend.get_vocab().values()) + 1
-        ids = {token.content: i for i, token in backend.get_added_tokens_decoder().items()}
-        bert = "[CLS]" in ids
-        bos, _, eos, unknown, mask = specials = _BERT_SPECIALS if bert else SPECIALS
-        if not {bos, eos, mask} <= set(ids):
-            raise UserError(f"the tokenizer lacks one of the special tokens {bos} {eos} {mask}")
-        self.bos, self.eos, self.mask = ids[bos], ids[eos], ids[mask]
-        self._unknown = ids.get(unknown)
-        self._roles = {role: own for role, own in zip(_ROLES, specials, strict=True) if own in ids}
-        self.separator = [self.eos] if bert else [self.eos, self.eos]
+        ids: dict[str, Any] = {role: backend.token_to_id(token) for role, token in roles.items()}
+        for role in ("bos_token", "eos_token", "mask_token"):
+            if ids[role] is None:
+                raise UserError(f"the tokenizer lacks the special token {roles[role]}")
+        self.bos: int = ids["bos_token"]
+        self.eos: int = ids["eos_token"]
+        self.mask: int = ids["mask_token"]
+        self._unknown = ids["unk_token"]
+        self._roles = {role: token for role, token in roles.items() if ids[role] is not None}
+        self.separator = [self.eos] if roles["eos_token"] == "[SEP]" else [self.eos, self.eos]
         self._seen: dict[str, list[int]] = {}
         self._spellings: dict[str, str] = {}
 
     @staticmethod
     def load(name: str | Path) -> "Tokenizer":
-        path = find(name, "tokenizer.json", "vocab.json", "vocab.txt", beside=_SETTINGS)
-        try:
-            backend = _read_backend(name, path)
-        except UserError:
-            raise
-        except Exception as error:  # The library raises nothing narrower.
-            raise UserError(f"{path} is damaged ({error}). Restore it.") from None
-        tokenizer = Tokenizer(backend)
-        tokenizer._spellings = _beside(path, "spellings.json")
+        backend, roles, spellings = read_tokenizer(name)
+        tokenizer = Tokenizer(backend, roles)
+        tokenizer._spellings = spellings
         return tokenizer
 
     @staticmethod
@@ -74,15 +67,17 @@ class Tokenizer:
         backend = tokenizers.Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
         backend.add_special_tokens(SPECIALS)
         # The first word gets a space before it, like every other, and decoding takes that away.
-        strip, prepend = normalizers.Strip(right=False), normalizers.Prepend(" ")
-        backend.normalizer = normalizers.Sequence([strip, prepend])
+        steps = [normalizers.Strip(right=False), normalizers.Prepend(" ")]
+        backend.normalizer = normalizers.Sequence(steps)
         backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(WORD), "isolated")
         backend.decoder = decoders.Sequence([decoders.Fuse(), decoders.Strip(" ", left=1)])
-        return Tokenizer(backend)
+        return Tokenizer(backend, BART_ROLES)
 
     def save(self, folder: str | Path) -> None:
         """Write the files with which `transformers.AutoTokenizer` encodes a text as `join` does."""
-        folder, description, roles = Path(folder), json.loads(self.backend.to_str()), self._roles
+        folder = Path(folder)
+        roles = self._roles
+        description = json.loads(self.backend.to_str())
         ends = {"sep": [roles["eos_token"], self.eos], "cls": [roles["bos_token"], self.bos]}
         if not description["post_processor"]:
             description["post_processor"] = {"type": "BertProcessing", **ends}
@@ -115,12 +110,13 @@ class Tokenizer:
         text = self.backend.decode(ids, skip_special_tokens=True).strip()
         if not self._spellings:
             return text
-        pieces, words = text.split(), []
+        pieces = text.split()
+        words = []
         while pieces:  # Each pass restores the spelling of the longest known run of words.
             stretches = (" ".join(pieces[:n]) for n in range(len(pieces), 0, -1))
-            said = next((stretch for stretch in stretches if stretch in self._spellings), pieces[0])
-            words.append(self._spellings.get(said, said))
-            pieces = pieces[len(said.split()) :]
+            known = next((run for run in stretches if run in self._spellings), pieces[0])
+            words.append(self._spellings.get(known, known))
+            pieces = pieces[len(known.split()) :]
         return " ".join(words)
 
     def word(self, token: int) -> str:
@@ -136,8 +132,8 @@ class Tokenizer:
         self._spellings = {}
         known = {part for text in texts for part in (text.strip(), *text.split())}
         ids = {text: self._encode(text) for text in sorted(known)}
-        said = {self.decode(own): text for text, own in ids.items() if self._unknown not in own}
-        self._spellings = {lossy: text for lossy, text in said.items() if lossy not in known}
+        texts_of = {self.decode(ids[text]): text for text in ids if self._unknown not in ids[text]}
+        self._spellings = {lossy: text for lossy, text in texts_of.items() if lossy not in known}
 
     def join(self, context: Context) -> list[int]:
         """Encode a context as `<s> part </s></s> part </s>`."""
@@ -155,7 +151,9 @@ class Tokenizer:
 
     def words(self, text: str, pattern: str = _SHOWN_WORD) -> list[tuple[str, range]]:
         """Return each word of the text, with the range of its tokens."""
-        words, start, total = [], 0, len(self.encode(text))
+        words = []
+        start = 0
+        total = len(self.encode(text))
         for word in regex.finditer(pattern, text):
             stop = min(max(start, len(self._encode(text[: word.end()]))), total)
             words.append((word[0].strip(), range(start, stop)))
@@ -165,35 +163,4 @@ class Tokenizer:
     def unknown_words(self, text: str) -> list[str]:
         ids = self.encode(text)
         words = self.words(text, WORD) if self._unknown in ids else []
-        return [word for word, own in words if any(ids[i] == self._unknown for i in own)]
-
-
-def _beside(path: Path, filename: str = "tokenizer_config.json") -> dict[str, Any]:
-    """Read a JSON file that a tokenizer's folder may lack."""
-    return read_json(path.with_name(filename)) if path.with_name(filename).exists() else {}
-
-
-def _read_backend(name: str | Path, path: Path) -> tokenizers.Tokenizer:
-    """Read a tokenizer.json, or BERT's vocab.txt, or BART's vocab.json with its merges."""
-    if path.name == "tokenizer.json":
-        return tokenizers.Tokenizer.from_str(read_text(path))
-    options, is_bert = _beside(path), path.name == "vocab.txt"
-    lines = read_text(path if is_bert else find(name, "merges.txt")).rstrip("\n").split("\n")
-    vocabulary = {line.rstrip(): i for i, line in enumerate(lines)} if is_bert else read_json(path)
-    # Without the tokens that were added to a vocabulary, our ids would not be the model's.
-    added = [token["content"] for token in options.get("added_tokens_decoder", {}).values()]
-    if lacking := {*added, *_beside(path, "added_tokens.json")} - vocabulary.keys():
-        raise UserError(
-            f"{path} lacks the model's added tokens, such as {min(lacking)}. Save the model with a "
-            "fast tokenizer, which writes them into tokenizer.json."
-        )
-    if is_bert:
-        lowercase = options.get("do_lower_case", True)
-        bert = tokenizers.BertWordPieceTokenizer(vocabulary, lowercase=lowercase)
-        return tokenizers.Tokenizer.from_str(bert.to_str())
-    merges: Any = [tuple(own.split(" ")) for own in lines if own.strip() and own[:8] != "#version"]
-    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
-    backend.add_special_tokens([own for own in SPECIALS if own in vocabulary])
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(options.get("add_prefix_space", False))
-    backend.decoder = decoders.ByteLevel()
-    return backend
+        return [word for word, span in words if any(ids[i] == self._unknown for i in span)]

@@ -29,16 +29,18 @@ from icap import corpora, devices
 from icap.devices import Machine
 from icap.errors import UserError, explained
 from icap.fast_ops import send
+from icap.lists import chunks
+from icap.markdown import markdown
 from icap.parts import save_config
 from icap.runs.flags import DTYPES, POSITIVE
 from icap.settings import PAPER, SMALL, Settings
-from icap.text import chunks, markdown
 from icap.tokenizer import Tokenizer
 from model import TIED, Bart, Config, Encoder, Ids, under_their_names
 from prompter import ICap, Parts, build_parts, recall
 
 Step = Callable[[Machine, list[Any]], Any]  # It does one batch, and returns the loss or the text.
-AUTHORS_PROMPTS, AUTHORS_PADDING = (30, 30), (130, 50)
+AUTHORS_PROMPTS = (30, 30)
+AUTHORS_PADDING = (130, 50)
 ROBERTA = Config("roberta", 50265, width=768, heads=12, inner=3072, layers=12)
 SHAPES = {
     "tiny": Config("bart", 1000, width=32, heads=2, inner=64, layers=1, decoder_layers=1),
@@ -75,7 +77,8 @@ class _Theirs(nn.Module):
 
     def __init__(self, ours: Bart | Encoder) -> None:
         super().__init__()
-        self.model, self.config = twin(ours), ours.config
+        self.model = twin(ours)
+        self.config = ours.config
         self.pad_to = (0, 0)  # In training, sources and targets get at least these lengths.
 
     def inputs(self, rows: Ids, prompts: Any, least: int) -> tuple[Tensor, Tensor]:
@@ -94,6 +97,10 @@ class _TheirEncoder(_Theirs):
 
 
 class _TheirBart(_Theirs):
+    @property
+    def logit_bias(self) -> Tensor:  # A method finds its device by this.
+        return self.model.final_logits_bias
+
     def forward(self, sources: Ids, targets: Ids, prompts: Any) -> Tensor:
         x, mask = self.inputs(sources, prompts.encoder, self.pad_to[0])
         rows = [[self.config.eos, self.config.bos, *target] for target in targets]
@@ -128,7 +135,8 @@ def peer_of(ours: ICap) -> Any:
 
 
 def _parts(random: str, dataset: data.Dataset) -> Parts:
-    if not (shape := SHAPES.get(random)):
+    shape = SHAPES.get(random)
+    if not shape:
         return build_parts(dataset, Settings(plm=SMALL.plm, prompter=PAPER.prompter))
     spare = shape.vocabulary - Tokenizer.from_words(dataset.texts).size
     words = Tokenizer.from_words([*dataset.texts, *(f"spare{i}" for i in range(spare))])
@@ -139,7 +147,7 @@ def _parts(random: str, dataset: data.Dataset) -> Parts:
 def sides(icap: ICap, steps: int, machine: Machine) -> dict[str, dict[str, Step]]:
     """For each piece of work, return a step for each side. Ours comes first."""
     peer = peer_of(icap)
-    optimizers = {own: train.build_optimizer(own, lr=0.0) for own in (icap, peer)}
+    optimizers = {model: train.build_optimizer(model, lr=0.0) for model in (icap, peer)}
 
     def training(model: Any, pad_to: tuple[int, int], machine: Machine, batch: list[Any]) -> Any:
         fp16 = machine.dtype == torch.float16
@@ -158,8 +166,8 @@ def sides(icap: ICap, steps: int, machine: Machine) -> dict[str, dict[str, Step]
     both = {"ours": icap, "peer": peer}
     padded: dict[str, Step] = {"padded": partial(training, peer, AUTHORS_PADDING)}
     return {
-        "train": {side: partial(training, own, (0, 0)) for side, own in both.items()} | padded,
-        "recall": {side: partial(recalling, own) for side, own in both.items()},
+        "train": {side: partial(training, both[side], (0, 0)) for side in both} | padded,
+        "recall": {side: partial(recalling, both[side]) for side in both},
     }
 
 
@@ -168,16 +176,17 @@ def race(steps: dict[str, Step], batches: list[list[Any]], machine: Machine) -> 
     with torch.compiler.set_stance("force_eager"):  # Graphs for fp32 would use up Dynamo's limit.
         exact = replace(machine, dtype=torch.float32)
         ours, *others = (step(exact, batches[0]) for step in steps.values())
-    for own in others:
-        if not (math.isclose(own, ours, rel_tol=1e-4) if isinstance(own, float) else own == ours):
-            raise UserError(f"the peer gave {own}, but we gave {ours}")
+    for theirs in others:
+        is_loss = isinstance(ours, float)
+        if not (math.isclose(theirs, ours, rel_tol=1e-4) if is_loss else theirs == ours):
+            raise UserError(f"the peer gave {theirs}, but we gave {ours}")
     times: dict[str, list[float]] = {side: [] for side in steps}
     for batch in [batches[0], *batches]:  # The first pass only warms up.
         for side, step in steps.items():
             began = time.perf_counter()
             step(machine, batch)  # Each step ends by reading a result, which waits for the device.
             times[side].append(time.perf_counter() - began)
-    ratios = {side: list(map(truediv, own[1:], times["ours"][1:])) for side, own in times.items()}
+    ratios = {side: list(map(truediv, times[side][1:], times["ours"][1:])) for side in times}
     return {side: {"times": times[side][1:], "ratios": ratios[side]} for side in steps}
 
 
@@ -185,9 +194,13 @@ def measure(args: argparse.Namespace, machine: Machine) -> dict[str, Any]:
     name = "world" if args.random else "2wiki"
     dataset = corpora.load_dataset(name, args.data_dir, sizes=(2000, 1, 1))
     icap = ICap(replace(_parts(args.random, dataset), lengths=AUTHORS_PROMPTS)).to(machine.device)
-    examples, steps = dataset.splits["train"], sides(icap, dataset.steps, machine)
+    examples = dataset.splits["train"]
+    steps = sides(icap, dataset.steps, machine)
     drawn = data.epochs(data.step_pairs(examples), args.batch, "bench", 0, args.repeats)
-    batches: Any = {"train": [own for _, own, _ in drawn], "recall": chunks(examples, args.batch)}
+    batches: Any = {
+        "train": [pairs for _, pairs, _ in drawn],
+        "recall": chunks(examples, args.batch),
+    }
     if args.compile:  # Past its limit of graphs, Dynamo would silently run the plain code.
         torch._dynamo.config.fail_on_recompile_limit_hit = True
         train.compile_layers(icap)
@@ -209,12 +222,16 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     with explained(), devices.start(args.device, args.dtype, args.batch, args.compile) as machine:
         result = measure(args, machine)
-    lines, gains = [["work", "median s", "our speed-up", "range"]], dict[str, float]()
-    for work, side, own in ((w, s, own) for w in result for s, own in result[w].items()):
-        seconds, gain = (statistics.median(own[key]) for key in ("times", "ratios"))
-        spread = f"{min(own['ratios']):.2f}–{max(own['ratios']):.2f}"
-        lines.append([f"{work}, {side}", f"{seconds:.3g}", f"{gain:.2f}×", spread])
-        gains |= {f"{work}_vs_{side}": gain} if side != "ours" else {}
+    lines = [["work", "median s", "our speed-up", "range"]]
+    gains = {}
+    for work, by_side in result.items():
+        for side, measured in by_side.items():
+            seconds = statistics.median(measured["times"])
+            gain = statistics.median(measured["ratios"])
+            spread = f"{min(measured['ratios']):.2f}–{max(measured['ratios']):.2f}"
+            lines.append([f"{work}, {side}", f"{seconds:.3g}", f"{gain:.2f}×", spread])
+            if side != "ours":
+                gains[f"{work}_vs_{side}"] = gain
     print(json.dumps(result | gains) if args.json else markdown(lines))
 
 

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,12 @@ import torch
 import data
 import evaluate
 import train
+from icap import corpora
 from icap.checkpoints import Training
 from icap.corpora import load_dataset
 from icap.devices import Machine
 from icap.report import results as report
-from icap.runs import flags
+from icap.runs import flags, source
 from icap.settings import Settings
 from icap.tokenizer import Tokenizer
 from model import Bart, Config, Encoder
@@ -29,6 +31,7 @@ CPU = Machine(torch.device("cpu"))
 NO_SCALER = torch.GradScaler("cpu", enabled=False)
 # Enough to pass through every stage in a moment.
 SMOKE = "--width 16 --heads 2 --layers 1 --max-examples 7 --max-steps 2 --device cpu".split()
+source._OUR_FILES[ROOT.resolve() / "scripts/bench.py"] = ""  # Tests import it, but no run does.
 torch.set_num_threads(1)  # models this small gain nothing from more
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore Ctrl-C
 
@@ -51,8 +54,20 @@ def optimise(name, method, recipe, pairs, valid=(), machine=CPU, journal=None):
     return train.optimise(Training(name, method, recipe, pairs, valid), machine, journal)
 
 
+def scored(run):
+    return report.scored(run, evaluate.JUDGE)
+
+
 def results(run):
-    return report.results(evaluate.scored(run))
+    return report.results(scored(run))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def worlds_are_built_once():
+    """Building a world takes longer than most tests' training does."""
+    build = corpora.build_world
+    cached = cache(lambda seed, sizes: build(seed))
+    corpora.build_world = lambda seed: cached(seed, str(corpora.world.SIZES))
 
 
 @pytest.fixture(autouse=True)
@@ -93,6 +108,16 @@ def finished(tmp_path_factory):
     return smoke(tmp_path_factory.mktemp("finished"), "--method", "all")
 
 
+def edit_source(monkeypatch, name, line="# edited"):
+    """Let commands in this process take one of our files for edited."""
+    monkeypatch.setitem(source.OURS, name, f"{source.OURS[name]}{line}\n")
+
+
+def variant(base, out, *flags):
+    train.main(["--from", str(base), "--out", str(out), "--device", "cpu", *map(str, flags)])
+    return out
+
+
 def refusal(function, *args):
     """The message with which a command ends."""
     with pytest.raises(SystemExit) as stopped:
@@ -109,11 +134,11 @@ def start(*args, **options):
 
 
 def contents(folder):
-    """Every file's bytes, without the commands in run.json, which name the folder."""
+    """Every file's bytes, without the parts of run.json that name a folder."""
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
     found = {str(path.relative_to(folder)): path.read_bytes() for path in files}
     if "run.json" in found:
-        found["run.json"] = json.loads(found["run.json"]) | {"commands": None}
+        found["run.json"] = json.loads(found["run.json"]) | {"commands": None, "base": None}
     return found
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pretend
 import pytest
 import torch
-from conftest import SMOKE, optimise, output, rows_of
+from conftest import SMOKE, output, rows_of
 from tutorial_cells import CELLS, short, solved
 
 import data
@@ -14,9 +14,9 @@ import evaluate
 import model
 import train
 from icap import devices
-from icap.checkpoints import LOG_EVERY, Journal, read_log
+from icap.checkpoints import LOG_EVERY, Journal, Training, read_log
 from icap.devices import Machine
-from icap.extras.enhancing import FillerTuning, ScatterTuning
+from icap.extras.enhancing import Filler, Scattering
 from icap.rows import Scope
 from icap.settings import Recipe
 from prompter import METHODS, ICap
@@ -83,15 +83,18 @@ def test_the_host_waits_only_for_log_lines_in_training(parts, world, name):
             pretend.waits.clear()
 
     parts, waited = replace(parts, relations=world.relations), []
-    noisy = {"filler": FillerTuning, "scatter": ScatterTuning}
-    method = noisy[name](parts, world) if name in noisy else METHODS[name](parts)
+    noisy = {"filler": Filler, "scatter": Scattering}
+    method = METHODS["finetune" if name in noisy else name](parts)
     pairs = (
         data.enhance_pairs(world.clozes, "object")
         if name in noisy
         else data.step_pairs(world.examples)
     )
     pairs = pairs[: LOG_EVERY + 2]
-    optimise(name, method, Recipe(1e-3, 1, 1), pairs, (), MACHINE, Counting())
+    noise = noisy[name](method, world) if name in noisy else list
+    train.optimise(
+        Training(name, method, Recipe(1e-3, 1, 1), pairs, (), noise), MACHINE, Counting()
+    )
     assert waited == [LOG_EVERY, len(pairs)]
 
 

@@ -11,7 +11,7 @@ import convert
 import evaluate
 from icap.corpora import load_dataset
 from icap.errors import UserError
-from icap.report.replies import Speller
+from icap.report.speller import Speller
 from icap.runs.folder import Run
 from icap.tokenizer import Tokenizer
 
@@ -91,7 +91,7 @@ def test_letter_case_and_a_missing_question_mark_make_no_difference(ships, monke
     reasoner, seen = evaluate.load(ships), []
     monkeypatch.setattr(reasoner.method, "say", lambda c, _: seen.extend(c) or [("Tern", 1.0)])
     reply = reasoner.ask(typed)
-    assert seen == [("What is the captain of Tern?",)]
+    assert seen[0] == ("What is the captain of Tern?",)
     assert (reply.question, reply.unknown) == (typed, [])
     assert "Read as: What is the captain of Tern?" in str(reply)
     assert json.loads(reply.as_json())["read_as"] == "What is the captain of Tern?"

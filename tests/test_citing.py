@@ -10,7 +10,7 @@ import data
 import evaluate
 import train
 from data import Dataset, Example, Triple
-from icap.extras.citing import citation_of
+from icap.extras.citing import citation_of, cite
 from icap.rows import Scope
 from icap.settings import Recipe, Settings
 from icap.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ def test_every_rows_reader_learns_to_cite_and_only_its_answer_counts(parts, row)
     parts = replace(parts, plm=plm, tokenizer=tokenizer, settings=settings)
     questions, chains = [e.question for e in examples], [[]] * 4
     reader = train.train_reader(row, parts, dataset, {"train": chains, "valid": chains})
-    assert reader.cite([(questions[1],)], 9) == [("1950", "Blue")]
+    assert cite(reader, [(questions[1],)], 9) == [("1950", "Blue")]
     answers = evaluate.read_answers(reader, questions, chains, Scope.of(parts, dataset))
     assert answers == [example.answer for example in examples]
 

@@ -4,12 +4,13 @@ import json
 import random
 import shutil
 import statistics
+from dataclasses import replace
 
 import pytest
-from conftest import CPU, EXAMPLE, output, refusal, smoke
+from conftest import CPU, EXAMPLE, output, refusal, smoke, variant
 
 import evaluate
-from icap.report.compare import difference
+from icap.report.intervals import difference
 from icap.runs.folder import Run
 
 
@@ -19,7 +20,7 @@ def staged(finished, folder, right, **settings):
     gold = run.gold
     for row, own in (("icap", right), ("unprompted", [0])):
         chains = [e.facts if i in own else [] for i, e in enumerate(gold)]
-        run.save_predictions(row, "test", [e.question for e in gold], chains)
+        run.save_chains(row, "test", [e.question for e in gold], chains)
     record = json.loads((folder / "run.json").read_text())
     record["settings"] |= settings
     (folder / "run.json").write_text(json.dumps(record))
@@ -51,8 +52,8 @@ def test_compare_heads_each_run_with_what_differs_and_pools_seeds(finished, tmp_
     )
     output(capsys, first, base, second, "--compare", "--report", tmp_path / "sweep.html")
     page = (tmp_path / "sweep.html").read_text(encoding="utf-8")
-    assert "Evi.R* of icap by --stopper-weight" in page and "Training loss of icap" in page
-    assert page.index("<title>28.6 (") < page.index("<title>35.7 (")  # in the flag's order
+    assert all(f">{text}<" in page for text in ("--stopper-weight", "Training loss of icap"))
+    assert page.index(">28.6</text>") < page.index(">35.7</text>")  # in the flag's order
 
 
 def test_compare_refuses_other_test_questions(finished, tmp_path):
@@ -99,7 +100,7 @@ def test_compare_does_not_pool_an_edited_run_with_an_unedited_one(finished, tmp_
     base = staged(finished, tmp_path / "base", [0])
     repeat = staged(finished, tmp_path / "repeat", [0], train_seed=1)
     edited = Run.open(staged(finished, tmp_path / "edited", [0], train_seed=2))
-    edited.source["prompter.py"] = "prompter.py another"
+    edited.source["prompter.py"] = "another"
     edited.save_record()
     found = json.loads(output(capsys, base, repeat, edited.path, "--compare", "--json"))
     assert found["pooled"] == [str(base), str(repeat)]
@@ -113,20 +114,45 @@ def test_a_method_that_the_base_lacks_is_compared_with_icap_and_drawn(tmp_path, 
     assert other["rows"]["pointer - icap"]["evi_r_star"]["difference"] == pytest.approx(-300 / 7)
     assert "pointer-stopper - icap-stopper" in other["rows"]
     text = output(capsys, base, mine, "--compare")
-    assert "--method icap → pointer" in text and "-42.9" in text and "one side" not in text
+    assert "--method icap → pointer" in text and "-42.9" in text and "Left out" not in text
     for flags in ([], ["--row", "pointer"]):
         output(capsys, base, mine, "--compare", "--report", tmp_path / "page.html", *flags)
         page = (tmp_path / "page.html").read_text(encoding="utf-8")
-        assert "Evi.R* of icap and pointer" in page and "<title>42.9 (" in page
+        assert "Evi.R* of icap and pointer" in page and ">42.9</text>" in page
 
 
-def test_an_unfinished_run_is_not_pooled_as_a_repeat(finished, tmp_path, capsys):
+def test_seeds_pool_on_the_rows_that_they_share(finished, tmp_path, capsys):
     base = staged(finished, tmp_path / "base", [0])
-    repeat = staged(finished, tmp_path / "repeat", [0], train_seed=1)
-    unfinished = staged(finished, tmp_path / "unfinished", [0], train_seed=2)
-    (unfinished / "predictions" / "prefix.test.jsonl").unlink()
-    found = json.loads(output(capsys, base, repeat, unfinished, "--compare", "--json"))
-    assert found["pooled"] == [str(base), str(repeat)]
+    repeat = staged(finished, tmp_path / "repeat", [0, 1], train_seed=1)
+    (repeat / "predictions" / "prefix.test.jsonl").unlink()
+    other = staged(finished, tmp_path / "other", [], stopper_weight=0.5)
+    said = output(capsys, base, repeat, other, "--compare")
+    assert f"Base: {base} + {repeat}" in said and "by seed: 14.3, 28.6 in the base" in said
+    assert "Left out, as not every run has them: prefix." in said
+
+
+def test_copies_of_one_trained_method_count_as_one_seed(finished, tmp_path, capsys):
+    flags = ["--method", "icap", "--read-rows", "oracle", "--train-seed"]
+    copy = variant(finished, tmp_path / "copy", *flags, 1, "--stage", "recall", "read")
+    retrained = variant(finished, tmp_path / "retrained", *flags, 2)
+    averaged = json.loads(output(capsys, finished, copy, retrained, "--json"))
+    assert (averaged["trainings"]["icap"], averaged["trainings"]["oracle"]) == (2, 1)
+    other = staged(finished, tmp_path / "other", [0], stopper_weight=0.5)
+    said = output(capsys, finished, copy, other, "--compare")
+    assert "by seed: 0.0 in the base," in said and "count as one seed: icap" in said
+
+
+def test_a_difference_of_hardware_alone_is_called_luck(finished, tmp_path, capsys):
+    assert Run.open(finished).hardware["icap"]["threads"] == 1
+    other = Run.open(staged(finished, tmp_path / "other", [0]))
+    other.hardware["icap"]["threads"] = 2
+    other.save_record()
+    said = output(capsys, finished, other.path, "--compare")
+    assert ": other hardware" in said and "threads: 1, and this on" in said
+    assert "Only the hardware differs. Any difference is the luck of training." in said
+    other.settings = replace(other.settings, stopper_weight=0.5)
+    other.save_record()
+    assert "Only the" not in output(capsys, finished, other.path, "--compare")
 
 
 def test_other_training_data_and_another_dtype_are_named_and_never_pooled(tmp_path, capsys):
@@ -155,7 +181,7 @@ def test_runs_with_different_plms_are_never_the_same(finished, copied, tmp_path,
 
 def test_a_row_that_only_lacks_answers_counts_as_equal(finished, copied, capsys):
     run = Run.open(copied)
-    run.save_predictions(
+    run.save_chains(
         "icap", "test", [e.question for e in run.gold], run.chains("icap", "test", run.gold)
     )
     assert "| icap " not in output(capsys, finished, copied, "--compare")

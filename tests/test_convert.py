@@ -6,7 +6,7 @@ from conftest import EXAMPLE, refusal, start
 
 import convert
 import evaluate
-from icap.corpora import load_dataset, papers, read_examples
+from icap.corpora import load_dataset, published, read_examples
 from icap.text import tidy
 
 
@@ -48,7 +48,7 @@ def test_lot_drops_and_counts_partial_rows_and_is_scored_as_lot(shared, tmp_path
 def test_a_subjects_hypernyms_are_merged():
     pairs = [("pear", "fruit"), ("owl", "bird"), ("pear", "food")]
     rows = [{"facts": [subject], "lot_hypernym": hypernym} for subject, hypernym in pairs]
-    papers.merge_hypernyms(rows)
+    published.merge_hypernyms(rows)
     assert [row["facts"][0] for row in rows[:2]] == ["A pear is a food, fruit.", "A owl is a bird."]
 
 
@@ -75,9 +75,9 @@ def test_2wiki_from_the_hub_and_a_row_with_no_evidence(tmp_path, capsys):
 
 def test_hotpot_may_say_id_and_must_have_each_question(tmp_path):
     (hotpot := tmp_path / "hotpot").write_text('{"id": 7, "question": "q", "answer": "a"}')
-    assert papers.hotpot_questions([hotpot]) == {"7": {"question": "q", "answer": "a"}}
+    assert published.hotpot_questions([hotpot]) == {"7": {"question": "q", "answer": "a"}}
     (path := tmp_path / "in").write_text('{"7": [[["title", 0, ["s", "is", "o"]]]]}')
-    assert papers.r4c_rows(path, papers.hotpot_questions([hotpot])) == [
+    assert published.r4c_rows(path, published.hotpot_questions([hotpot])) == [
         {"question": "q", "answer": "a", "facts": ["s is o"]}
     ]
     path.write_text('{"8": []}')

@@ -11,7 +11,7 @@ from conftest import contents, refusal, smoke
 import train
 from icap import checkpoints
 from icap.checkpoints import read_log
-from icap.runs import job
+from icap.runs import estimate as estimating
 from icap.runs.folder import Run
 from model import Bart
 from prompter import Method
@@ -49,7 +49,7 @@ def test_an_estimate_counts_every_step_and_question_but_does_only_a_few(
         ticks.extend(sources)
         return generate(plm, sources, *args)
 
-    monkeypatch.setattr(job, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
+    monkeypatch.setattr(estimating, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
     monkeypatch.setattr(train, "update", lambda *args: ticks.append(update(*args)))
     monkeypatch.setattr(Bart, "generate", decoding)
     flags = ["--sizes", 40, 1, 20, "--max-examples", 40, "--max-steps", 30, "--micro-batch", 8]
@@ -68,7 +68,7 @@ def test_an_estimate_counts_validation_after_every_epoch(copied, monkeypatch, ca
         ticks.extend(pairs * (not method.training))
         return forward(method, pairs)
 
-    monkeypatch.setattr(job, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
+    monkeypatch.setattr(estimating, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
     monkeypatch.setattr(Method, "forward", counting)
     flags = ["--from", copied, "--method", "icap", "--max-steps", 40, "--icap-batch", 2]
     seconds = estimate(capsys, copied / "new", *flags, "--stage", "prompt")["seconds"]
@@ -142,7 +142,7 @@ def test_on_a_mac_the_estimate_reads_the_memory_before_freeing_it(monkeypatch):
     held = [0]
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: held[0])
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: held.insert(0, 0))
-    machine = job._Sampling(torch.device("mps"), micro_batch=1)
+    machine = estimating._Sampling(torch.device("mps"), micro_batch=1)
     for size in (2e9, 5e9, 1e9):
         machine.map(lambda batch: held.insert(0, batch[0]) or batch, [size])
     assert machine.peak_bytes() == 5e9

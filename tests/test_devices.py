@@ -34,9 +34,9 @@ from icap.checkpoints import read_log
 from icap.corpora import load_dataset
 from icap.devices import Machine
 from icap.fast_ops import Linear, fused_is_faster
+from icap.lists import chunks
 from icap.runs.folder import Run
 from icap.settings import SMALL
-from icap.text import chunks
 from prompter import METHODS, ICap, build_parts
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -11,7 +11,7 @@ import pytest
 import torch
 from conftest import CPU, ROOT, SMOKE, parse_flags, printed, refusal, results, smoke
 from safetensors.torch import load_file
-from tutorial_cells import CELLS, SET_UP, short, solved
+from tutorial_cells import CELLS, short, solved
 
 import data
 import evaluate
@@ -50,10 +50,6 @@ def test_the_tutorials_cells_run_again_in_any_order_and_its_checks_know_a_soluti
     for cell in cells[-6:]:
         exec(solved(cell), names)
     assert capsys.readouterr().out.count("That is right") == 3
-
-
-def test_the_readme_has_the_tutorials_set_up_lines():
-    assert SET_UP in (ROOT / "README.md").read_text("utf-8")
 
 
 def test_the_manuals_python_runs(tmp_path, finished, monkeypatch, capsys):
@@ -133,7 +129,7 @@ def test_the_manuals_beam_search_takes_one_edit_and_one_command(checkout, finish
     )
     assert "| icap " in said.stdout and "\nicap: 2 steps" not in said.stderr
     said = python("evaluate.py", finished, "b", "--compare").stdout
-    assert "b: edited model.py" in said and "icap was copied from before the edit" in said
+    assert "b: edited model.py" in said and "copied the PLM, the oracle and icap" in said
 
 
 def test_the_manuals_beam_search_is_greedy_with_one_beam_and_no_worse_with_many(parts):

@@ -91,7 +91,8 @@ def test_doubtful_data_gets_a_warning_and_clean_data_none(tmp_path, capsys):
     }.items():
         (tmp_path / f"{split}.jsonl").write_text(json.dumps(row | {"facts": facts}))
     smoke(tmp_path / "doubtful", *flags, tmp_path)
-    brackets, leak, steps = warnings(capsys)
+    brackets, leak, chosen_on, _, steps = warnings(capsys)
+    assert "also stand in valid" in chosen_on
     assert "test.jsonl, line 1" in brackets and "inner brackets" in brackets
     assert "also stand in training" in leak and "longer than the 1 facts" in steps
 
@@ -148,10 +149,17 @@ def test_plain_enhancement_of_a_pretrained_plm_has_a_lower_rate_of_its_own():
     assert rate("--no-scatter") < rate("") and rate("--no-scatter --enhance-lr 1") == 1
 
 
-def test_lot_gets_the_plain_enhancement_unless_scattering_is_asked_for():
-    def enhancement(flags):
-        settings = parse_flags(flags.split())[0]
-        return settings.scatter, settings.recipes["enhance"]
+def test_a_datasets_name_does_not_choose_its_enhancement():
+    settings = [parse_flags(["--dataset", name])[0] for name in ("lot", "r4c", "2wiki", "mine")]
+    assert len({(own.scatter, own.recipes["enhance"]) for own in settings}) == 1
 
-    assert enhancement("--dataset lot") == enhancement("--dataset r4c --no-scatter")
-    assert enhancement("--dataset lot --scatter") == enhancement("--dataset r4c")
+
+def test_a_method_with_no_recipe_of_its_own_takes_icaps_flags():
+    recipes = parse_flags("--icap-lr 0.5 --icap-batch 3 --balanced-batch 5".split())[0].recipes
+    assert (recipes["balanced"].lr, recipes["balanced"].batch) == (0.5, 5)
+    assert 0.5 not in (recipes["prefix"].lr, recipes["oracle"].lr, recipes["reader"].lr)
+
+
+def test_zero_turns_a_limit_off():
+    settings, _ = parse_flags("--max-steps 0 --steps 0".split())
+    assert (settings.max_steps, settings.steps) == (0, 0)

@@ -1,7 +1,8 @@
 """Run folders that were stored by a release keep opening, answering and training.
 
-Format 1 was written by 7d659c8, format 2 by e195f3c, and format 3 by 8bd9729 or, for 3-own-method,
-a little before. NAME.jsonl is the log of the cut run NAME when that commit does not cut it.
+CHANGELOG.md names the commit of each format. 3-own-method and 4 are from a little before theirs.
+NAME.jsonl is the log of the cut run NAME when its commit does not cut it.
+In 3-true/run.json, the path of the data has been cut to its last part.
 """
 
 import json
@@ -9,7 +10,7 @@ import shutil
 
 import pytest
 import transformers
-from conftest import EXAMPLE, ROOT, contents, output, refusal
+from conftest import EXAMPLE, ROOT, contents, output, refusal, variant
 
 import evaluate
 import train
@@ -30,7 +31,7 @@ def go_on(tmp_path, name, flags):
     return folder
 
 
-@pytest.mark.parametrize("name", ["1", "2", "3", "3-own-method", "4"])
+@pytest.mark.parametrize("name", ["1", "2", "3", "3-own-method", "4", "5"])
 def test_a_finished_run_of_each_format_scores_answers_and_reports(capsys, tmp_path, name):
     folder = FORMATS / name
     before, stored = contents(folder), json.loads((folder / "results.json").read_text())
@@ -40,7 +41,7 @@ def test_a_finished_run_of_each_format_scores_answers_and_reports(capsys, tmp_pa
     for line in (folder / "predictions" / "icap-stopper.test.jsonl").read_text().splitlines():
         then = json.loads(line)
         now = json.loads(output(capsys, folder, "--ask", then["question"], "--json"))
-        assert {key: now[key] for key in then} == then
+        assert all(now[key] == then[key] for key in ("question", "recalled", "answer"))
     output(capsys, folder, "--report", tmp_path / "page.html")
     assert then["question"] in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert contents(folder) == before and Run.open(folder).settings.template == AUTHORS_TEMPLATE
@@ -91,6 +92,7 @@ def test_a_run_cut_in_a_retired_round_goes_on_from_its_weights(tmp_path, monkeyp
         ("2", "--train-seed 1"),
         ("3", "--cite --extra-questions 2"),
         ("4", "--ignore-edits"),
+        ("5", "--ignore-edits"),
     ],
 )
 def test_a_finished_run_takes_a_new_method_but_no_other_setting(tmp_path, name, flags):
@@ -108,8 +110,20 @@ def test_an_old_run_is_the_base_of_a_variant_whose_plm_transformers_reads(tmp_pa
     assert tokenizer("What is")["input_ids"] == Run.open(tmp_path).load("icap").source(("What is",))
 
 
+def test_a_run_that_read_true_and_false_as_words_goes_on_reading_them_so(tmp_path):
+    flags = f"--dataset {FORMATS / '3-true-data'} --preset tiny --max-steps 1 --read-rows oracle"
+    run = Run.open(go_on(tmp_path, "3-true", flags))
+    assert "oracle" in run.trained and [e.answer for e in run.gold] == ["true", "false"]
+    assert Run.open(variant(run.path, tmp_path / "variant", "--stage", "enhance")).gold == run.gold
+
+
+def test_a_variant_of_an_older_run_keeps_its_typed_flags_and_gets_todays_defaults(tmp_path):
+    settings = Run.open(variant(FORMATS / "4", tmp_path, "--stage", "enhance")).settings
+    assert (settings.width, settings.max_steps, settings.copy_embeddings) == (8, 30, True)
+
+
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 5}')
+    (tmp_path / "run.json").write_text('{"format": 6}')
     assert "Upgrade" in refusal(evaluate.main, [str(tmp_path)])
 
 

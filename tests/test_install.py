@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -54,8 +55,12 @@ def test_the_newest_and_the_oldest_dependencies_train_and_open_each_others_runs(
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    call(folder, sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", ".", ROOT)
+    """The package, installed from a copy in which a Mac has left its files."""
+    folder, copy = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("copy") / "icap"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "tests", "docs", "data"))
+    for name in (".DS_Store", "._rows.py"):
+        (copy / "icap" / name).write_bytes(b"\x00\x05\xff")
+    call(folder, sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", ".", copy)
     return folder
 
 
@@ -84,11 +89,13 @@ def test_the_tutorial_sets_itself_up_in_a_folder_of_the_users_own(tmp_path, sour
     (packages / "installed.pth").write_text("\n".join(p for p in sys.path if "site-packages" in p))
     (empty := tmp_path / "empty").mkdir()
     (empty / "model.py").write_text("raise SystemExit('the wrong module')")
-    address, cells = ROOT.as_uri(), [solved(short(cell)) for cell in CELLS]
+    set_up = SET_UP.replace('""', repr(ROOT.as_uri()), 1)
+    cells = [solved(short(cell)) for cell in CELLS]
     if source == "an archive":
-        address, cells = "icap (1).zip", cells[:2]
-        call(ROOT, "git", "archive", "--prefix", "icap/", "--output", empty / address, "HEAD")
-    script = [SET_UP.replace('""', repr(address), 1), *cells, "print(prompter.__name__)"]
+        set_up = re.search(r"%pip install .*", (ROOT / "README.md").read_text("utf-8"))[0]
+        cells = cells[:2]
+        call(ROOT, "git", "archive", "--prefix", "icap/", "--output", empty / "icap.zip", "HEAD")
+    script = [set_up, *cells, "print(prompter.__name__)"]
     (tmp_path / "lesson.ipy").write_text("\n".join(script), encoding="utf-8")
     python = ["env", "MPLBACKEND=agg", "OMP_NUM_THREADS=1", tmp_path / "host" / "bin" / "python"]
     assert call(empty, *python, "-m", "IPython", "../lesson.ipy").endswith("icap.prompter\n")

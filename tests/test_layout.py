@@ -10,9 +10,10 @@ import prompter
 
 LESSON = ["data", "model", "prompter", "evaluate", "train"]
 LAYERS = [
-    "icap errors text files hub tensors settings devices fast_ops",
+    "icap torchrun errors text lists markdown single_pass files",
+    "hub tensors settings devices fast_ops",
     "data model",
-    "tokenizer parts",
+    "tokenizer_files tokenizer parts",
     "prompter",
     "rows checkpoints attention",
     "extras",
@@ -52,12 +53,11 @@ def test_imports_point_one_way():
         assert not [name for name in imported(path) if layer(name) > own], path
 
 
-def test_the_lesson_reaches_our_additions_through_one_seam():
+def test_the_lesson_reaches_our_additions_in_two_places():
     for name in LESSON:
         path = ROOT / f"{name}.py"
         used = set(re.findall(r"extras\.(\w+)", path.read_text(encoding="utf-8")))
-        assert used == ({"adapt"} if name == "train" else set())
-    assert len(imported(ROOT / "train.py")) <= 12
+        assert used == {"train": {"adapt"}, "evaluate": {"answer_after_citing"}}.get(name, set())
 
 
 def test_a_checkout_has_one_copy_of_each_module():

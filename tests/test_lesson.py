@@ -1,11 +1,10 @@
 """The method from Python, what each row is made of, and that it all learns."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
-from conftest import SMOKE, parse_flags, rows_of, smoke, text
+from conftest import SMOKE, parse_flags, rows_of, scored, smoke, text
 
 import data
 import evaluate
@@ -14,9 +13,9 @@ from data import Cloze, Triple
 from icap import rows
 from icap.checkpoints import Journal, read_log
 from icap.corpora import load_dataset
-from icap.rows import KINDS, Kind, Scope
+from icap.rows import Kind, Scope
 from icap.runs.folder import Run
-from prompter import Chain, Method, build_parts
+from prompter import Chain, Method, build_parts, recall
 
 
 def test_python_with_no_folder_gives_what_the_command_gives(finished, tmp_path, monkeypatch):
@@ -84,7 +83,7 @@ CHAINS = {
 def test_each_kind_of_row_recalls_in_its_way_and_its_reader_learns_from_that(scripted, row):
     run, trainings, splits = scripted
     assert run.chains(row, "test", splits["test"]) == [CHAINS[row]] * 7
-    assert {p["answer"] for p in evaluate.scored(run).predictions[row]} == {CHAINS[row][-1]}
+    assert {p["answer"] for p in scored(run).predictions[row]} == {CHAINS[row][-1]}
     for given, split in (("pairs", "train"), ("valid", "valid")):
         expected = data.reader_pairs(splits[split], [CHAINS[row]] * 7)
         assert trainings[f"reader-{row}"][given] == expected
@@ -115,7 +114,7 @@ def test_each_training_starts_from_the_right_weights(scripted):
 
 def test_a_new_kind_of_row_is_one_entry(tmp_path, monkeypatch):
     def first_step(method, questions, scope):
-        return KINDS[""].recall(method, questions, replace(scope, steps=1))
+        return recall(method, questions, 1, scope.limit)
 
     monkeypatch.setitem(rows.KINDS, "first", Kind(first_step, lambda *_: True))
     run = Run.open(smoke(tmp_path))

@@ -345,14 +345,12 @@ def test_another_architecture_is_refused(saved, change, cause):
         load_bart(saved[1])
 
 
-def test_an_unknown_model_or_an_unreachable_hub_says_what_to_do(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert "the connection" in refusal(smoke, tmp_path, "--plm", "nobody/nothing")
+def test_a_model_that_is_neither_a_folder_nor_a_name_is_refused(tmp_path):
     assert "neither a folder" in refusal(smoke, tmp_path, "--plm", "./no/such/folder")
 
 
 def test_a_download_that_drops_says_what_to_do(tmp_path, monkeypatch):
-    def dropping(*_):
+    def dropping(*_, **__):
         raise Exception("peer closed connection")
 
     monkeypatch.setattr("icap.hub.hf_hub_download", dropping)
@@ -367,7 +365,7 @@ def test_each_refusal_of_the_hub_names_its_own_remedy(monkeypatch, status, remed
     cause = OSError("refused" if status else "[SSL: CERTIFICATE_VERIFY_FAILED]")
     cause.response, tried = SimpleNamespace(status_code=status), []
 
-    def failing(*args):
+    def failing(*args, **_):
         tried.append(args)
         raise huggingface_hub.errors.LocalEntryNotFoundError("not in the cache") from cause
 

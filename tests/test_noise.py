@@ -1,5 +1,6 @@
 """Our training noise: filler, scattering, swapped names and the hidden context."""
 
+import math
 import random
 from dataclasses import replace
 from itertools import pairwise
@@ -13,7 +14,7 @@ from data import Dataset, Example, Triple
 from icap import extras
 from icap.checkpoints import Training
 from icap.corpora import load_dataset
-from icap.extras.enhancing import FillerTuning, ScatterTuning
+from icap.extras.enhancing import Filler, Scattering
 from icap.extras.noise import swap_names
 from icap.settings import AUTHORS_TEMPLATE, SUBJECT_FIRST, TINY, Recipe, Settings, preset
 from prompter import METHODS, FineTuning, Method, build_parts
@@ -21,23 +22,23 @@ from prompter import METHODS, FineTuning, Method, build_parts
 
 def test_filler_surrounds_and_splits_the_cloze_and_fills_decoder_slots(parts, world):
     random.seed(0)
-    method, context = FillerTuning(parts, world), data.enhance_pairs(world.clozes, "object")[0][0]
-    cloze, whole = parts.tokenizer.join(context)[1:-1], set()
-    for source in (method.source(context) for _ in range(300)):
+    filler, pair = Filler(Method(parts), world), data.enhance_pairs(world.clozes, "object")[0]
+    noisy = [filler([pair])[0] for _ in range(300)]
+    cloze, whole = parts.tokenizer.join(pair.context)[1:-1], set()
+    for source in (pair.source for pair in noisy):
         rest = source[source.index(parts.tokenizer.mask) :]
         whole.add(rest[: len(cloze)] == cloze)
         remaining = iter(rest)
         assert all(token in remaining for token in cloze)  # all there, in order
     assert whole == {True, False}
-    slots = [method.prompt([context])[0].decoder for _ in range(60)]
-    assert {None if own is None else own.shape[1] for own in slots} == {None, 1, 2}
+    assert {len(pair.lead) for pair in noisy} == {0, 1, 2}
 
 
 @pytest.fixture
 def scattering():
     dataset = load_dataset("world", sizes=(40, 4, 4), template=SUBJECT_FIRST)
     random.seed(0)
-    return ScatterTuning(build_parts(dataset, replace(TINY, width=8)), dataset), dataset
+    return Scattering(FineTuning(build_parts(dataset, replace(TINY, width=8))), dataset), dataset
 
 
 def test_the_scattered_subject_is_the_first_name_whose_fact_is_still_unsaid(
@@ -46,7 +47,7 @@ def test_the_scattered_subject_is_the_first_name_whose_fact_is_still_unsaid(
     (method, dataset), kinds = scattering, set()
     monkeypatch.setattr("icap.extras.enhancing.RESPELT", 0)
     for triple in dataset.triples * 5:
-        names, facts = method.scatter(triple)
+        names, facts = method.names_and_facts(triple)
         said = {fact.subject for fact in facts if fact.relation == triple.relation}
         mentioned = [*names, *(fact.object for fact in facts)]
         fitting = [name for name in mentioned if (name.lower(), triple.relation) in method.known]
@@ -57,27 +58,49 @@ def test_the_scattered_subject_is_the_first_name_whose_fact_is_still_unsaid(
 
 
 def test_a_blind_fact_is_scored_only_from_its_object_on(scattering, monkeypatch):
-    (method, dataset), seen = scattering, []
-    pairs, encode = data.enhance_pairs(dataset.clozes, "object")[:9], method.plm.encode
-    monkeypatch.setattr(method.plm, "encode", lambda ids, *a: seen.extend(ids) or encode(ids, *a))
+    noise, dataset = scattering
+    method, pairs = noise.method, data.enhance_pairs(dataset.clozes, "object")[:9]
     monkeypatch.setattr("icap.extras.enhancing.BLIND", 1)
-    assert len(method(pairs)[2]) == 9 * 3  # Each object has two words, and then comes </s>.
-    assert not any(method.tokenizer.mask in source for source in seen)
+    blind = noise(pairs)
+    assert not any(method.tokenizer.mask in pair.source for pair in blind)
+    # Each object has two words. With a flat softmax, every scored token has the same loss.
+    method.plm.tokens.weight.data.zero_()
+    per_token = math.log(method.plm.config.vocabulary)
+    assert method(blind)[0].item() == pytest.approx(9 * (2 + 1) * per_token)
     monkeypatch.setattr("icap.extras.enhancing.BLIND", 0)
-    assert len(method(pairs)[2]) == sum(map(method.size, pairs))
+    assert method(noise(pairs))[0].item() == pytest.approx(sum(map(method.size, pairs)) * per_token)
 
 
-def test_a_fact_that_starts_with_its_object_is_never_blind(world, monkeypatch):
-    method = ScatterTuning(build_parts(world, replace(TINY, width=8)), world)
-    pairs = data.enhance_pairs(world.clozes, "object")
+def test_a_fact_that_starts_with_its_object_is_never_blind(parts, world, monkeypatch):
     monkeypatch.setattr("icap.extras.enhancing.BLIND", 0.99)
-    assert len(method(pairs)[2]) == sum(map(method.size, pairs))
+    noisy = Scattering(Method(parts), world)(data.enhance_pairs(world.clozes, "object"))
+    assert {pair.given for pair in noisy} == {0}
+
+
+def test_a_sentence_is_drawn_from_a_few_of_its_words_and_never_from_a_question_or_a_chain():
+    sentences = [" ".join(f"w{i}x{j}" for j in range(9)) for i in range(200)]
+    chains = list(zip(sentences[::2], sentences[1::2], strict=True))
+    examples = [Example(f"which q{i} is it not", chain, "a") for i, chain in enumerate(chains)]
+    splits = {"train": examples[:50], "test": examples[50:]}
+    dataset = Dataset(splits, data.clozes_of(splits, data.Template()), 2)
+    method = FineTuning(build_parts(dataset, replace(TINY, width=8)))
+    (pair,) = [p for p in data.enhance_pairs(dataset.clozes, "object") if p.target == sentences[1]]
+    random.seed(0)
+    noisy = Scattering(method, dataset)([pair] * 1000)
+    inputs = [method.tokenizer.decode(pair.source) for pair in noisy if pair.source]
+    assert {pair.target for pair in noisy} == {sentences[1]} and 750 < len(inputs) < 850
+    shown = [text.count("w1x") for text in inputs]
+    assert min(shown) >= 1 and sum(shown) / len(shown) < 7
+    assert not any(example.question in text for text in inputs for example in examples)
+    assert not any(f"q{i} " in text for text in inputs for i in range(50, 100))
+    # The sentence before it in its chain comes up no more often than any other does.
+    assert sum("w0x0" in text for text in inputs) < 12
 
 
 def test_respelling_varies_a_subject_but_never_into_another_one(parts, monkeypatch):
     triples = (Triple("Al van Bo", "r", "a"), Triple("Al Bo", "r", "b"), Triple("(film)", "s", "b"))
     splits = {"train": [Example("q", tuple(map(text, triples)), "a", triples)]}
-    method = ScatterTuning(replace(parts, lengths=(0, 0)), Dataset(splits, {}, 1))
+    method = Scattering(Method(parts), Dataset(splits, {}, 1))
     random.seed(0)
     shown = {method.respelt(triples[0]) for _ in range(2000)}
     assert shown > {"Al van Bo", "Al Van Bo", "Van Bo", "Al van Bo (film)"} and "Al Bo" not in shown
@@ -85,7 +108,8 @@ def test_respelling_varies_a_subject_but_never_into_another_one(parts, monkeypat
 
 @pytest.mark.parametrize("plm, frozen", [("scratch", False), ("a/pretrained-one", True)])
 def test_scattering_freezes_only_a_pretrained_encoder(parts, world, plm, frozen):
-    method = ScatterTuning(replace(parts, settings=Settings(plm=plm)), world)
+    method = FineTuning(replace(parts, settings=Settings(plm=plm, scatter=True)))
+    extras.adapt(Training("enhance", method, Recipe(1, 1, 1), []), world)
     assert method.plm.encoder.norm.weight.requires_grad != frozen
     assert method.plm.decoder.norm.weight.requires_grad
 
@@ -140,7 +164,7 @@ def test_a_reader_and_a_method_meet_other_names_only_if_asked(parts, world, monk
     seen, examples = [], world.splits["train"]
     monkeypatch.setattr(train, "optimise", lambda training, *_: seen.extend(training.pairs))
     gold = {name: [e.facts for e in split] for name, split in world.splits.items()}
-    parts = replace(parts, settings=replace(TINY, swap_names=swap))
+    parts = replace(parts, settings=replace(TINY, swap_names=swap, copy_embeddings=False))
     train.train_reader("oracle", parts, world, gold)
     assert ({pair.target for pair in seen} > {e.answer for e in examples}) == swap
     seen.clear()
@@ -174,7 +198,7 @@ def test_a_reader_learns_an_answer_with_the_space_that_it_has_in_the_chain(parts
     pairs = data.reader_pairs(examples, [example.facts for example in examples])
     for name, expected in (("oracle", space), ("reader-icap", space), ("icap", "")):
         training = Training(name, FineTuning(parts), Recipe(1, 1, 1), pairs, pairs[:2])
-        adapted = extras.adapt(training, parts, dataset)
+        adapted = extras.adapt(training, dataset)
         targets = [pair.target for pair in (*adapted.pairs, *adapted.valid)]
         assert targets == [expected + pair.target for pair in (*pairs, *pairs[:2])]
 
@@ -186,6 +210,6 @@ def test_balancing_draws_half_of_a_batch_evenly_over_the_relations(parts, name, 
     dataset, pairs = Dataset({"train": examples}, {}, 1), data.step_pairs(examples)
     training = Training(name, METHODS[name](parts), Recipe(1, 1, 8), pairs)
     random.seed(0)
-    batch = extras.adapt(training, parts, dataset).noise(pairs * 100)
+    batch = extras.adapt(training, dataset).noise(pairs * 100)
     assert len(batch) == 5000 and set(batch) == set(pairs)
     assert batch.count(pairs[0]) / 5000 == pytest.approx(share, abs=0.02)

@@ -74,7 +74,7 @@ def test_a_released_paper_run_goes_on_with_the_set_up_that_it_began_with(tmp_pat
 def test_every_stage_runs_on_a_plm_that_is_published_as_one_fp16_pickle(tmp_path, finished):
     model = shutil.copytree(finished / "plm", tmp_path / "model")
     (model / "model.safetensors").unlink()
-    tensors = {k: v.half() for k, v in under_their_names(Run.open(finished).bart()).items()}
+    tensors = {k: v.half() for k, v in under_their_names(Run.open(finished).enhanced_plm()).items()}
     del tensors["final_logits_bias"]
     torch.save(tensors, model / "pytorch_model.bin")
     run = smoke(tmp_path / "run", *SCRATCH, "--plm", model, "--method", "icap", "prompt", "qa")

@@ -47,8 +47,8 @@ def test_the_pointer_learns_without_the_plm_and_shows_it_only_the_cloze(parts, w
 
 def test_asking_and_the_report_show_the_cloze(finished, capsys, tmp_path):
     assert "asked: <mask> is " in output(capsys, finished, "--ask", "Who is", "--row", "pointer")
-    output(capsys, finished, "--report", tmp_path / "page", "--row", "pointer-stopper")
-    assert "&lt;mask&gt; is " in (tmp_path / "page").read_text(encoding="utf-8")
+    output(capsys, finished, "--report", tmp_path / "page.html", "--row", "pointer-stopper")
+    assert "&lt;mask&gt; is " in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 def test_free_form_facts_are_refused_with_the_reason(tmp_path):

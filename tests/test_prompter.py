@@ -27,7 +27,7 @@ def teach(method, pairs, steps, lr):
 
 def test_trainable_parameters_follow_the_formulas(finished):
     run = Run.open(finished, CPU)
-    V, D, P = run.bart().config.vocabulary, 16, 514
+    V, D, P = run.enhanced_plm().config.vocabulary, 16, 514
     attention_block, feed_forward, norm = 4 * (D * D + D), 8 * D * D + 5 * D, 2 * D
     encoder = P * D + norm + attention_block + feed_forward + 2 * norm
     bart = V * D + 2 * encoder + attention_block + norm
@@ -76,8 +76,8 @@ def test_eight_overfitted_examples_are_generated_exactly_with_prompts(parts, wor
     method, examples = ICap(parts), world.splits["train"][:8]
     method.plm.requires_grad_(True)  # a random PLM has no facts to draw out
     teach(method, data.step_pairs(examples), 120, 5e-3)
-    chains = recall(method, [e.question for e in examples], 4, 12, use_stopper=True)
-    assert [tuple(chain.facts) for chain in chains] == [e.facts for e in examples]
+    chains = recall(method, [e.question for e in examples], 4, 12)
+    assert [tuple(chain.stopped()) for chain in chains] == [e.facts for e in examples]
 
 
 def test_icap_writes_prompts_from_the_context_and_prompt_tuning_does_not(parts):
@@ -106,17 +106,10 @@ def test_recall_takes_a_fixed_number_of_steps_and_feeds_each_fact_back():
     assert method.calls[-1] == [("1", "fact 1", "fact 2")]
 
 
-def test_the_stopper_ends_a_chain_and_its_row_leaves_the_batch():
-    method = Scripted()
-    chains = recall(method, ["1", "9", "2"], 3, 9, use_stopper=True)
-    assert [len(chain.facts) for chain in chains] == [1, 3, 2]
-    assert [len(call) for call in method.calls] == [3, 2, 1]
-
-
-def test_cutting_a_full_chain_gives_what_the_stopper_would_have_recalled():
-    questions = ["1", "9", "2", "3"]
-    cut = [chain.stopped() for chain in recall(Scripted(), questions, 3, 9)]
-    assert cut == recall(Scripted(), questions, 3, 9, use_stopper=True)
+def test_the_stopper_cuts_a_chain_and_says_whether_it_fired():
+    cut = [chain.stopped() for chain in recall(Scripted(), ["1", "9", "2", "3"], 3, 9)]
+    assert [len(chain.facts) for chain in cut] == [1, 3, 2, 3]
+    assert [chain.ended for chain in cut] == [True, False, True, True]
 
 
 def test_a_chain_ends_when_the_models_have_no_room():
@@ -143,10 +136,11 @@ def test_fine_tuning_can_leave_the_embeddings_alone(parts):
     assert names == ["plm.tokens.weight"]
 
 
-def test_reasking_masks_the_object_of_triples_and_goes_on_with_the_new_fact(parts):
+def test_reasking_masks_the_object_of_triples_and_goes_on_with_the_new_fact(parts, monkeypatch):
     method, plm, asked = Method(parts), Method(parts), []
     method.say = lambda contexts, _: [(c[-1].replace("Mended", "Again"), 0.0) for c in contexts]
-    plm.say = lambda contexts, _: asked.extend(contexts) or [("Mended is director of Al", 0.0)]
+    mended = [("Mended is director of Al", 0.0)]
+    monkeypatch.setattr(Method, "say", lambda _, contexts, limit: asked.extend(contexts) or mended)
     questions = ["no template", "Garbled is director of Red 2", "x is mayor of y"]
     chains = KINDS["reask"].recall(method, questions, Scope(2, 9, ["director"], lambda: plm))
     assert [chain.facts[0] for chain in chains] == [

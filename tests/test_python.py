@@ -36,7 +36,8 @@ def test_trained_parts_and_a_method_survive_torch_save(world, tmp_path):
 
 
 def test_the_parts_of_a_run_survive_torch_save(finished, tmp_path):
-    torch.save(Run.open(finished).start_of("icap"), tmp_path / "parts.pt")
+    run = Run.open(finished)
+    torch.save(run.parts(run.enhanced_plm()), tmp_path / "parts.pt")
     assert len(ICap(torch.load(tmp_path / "parts.pt", weights_only=False)).slots) == 8
 
 

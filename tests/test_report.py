@@ -1,34 +1,35 @@
 """The HTML page about a run."""
 
+import csv
 import html
 import json
 import re
 import shlex
+import shutil
 from html.parser import HTMLParser
 
 import pytest
 import torch
-from conftest import contents, refusal, smoke
+from conftest import contents, output, refusal, rows_of, scored, smoke, start, variant
 
 import evaluate
 import train
 from data import Example
 from icap import attention
-from icap.report import pages as report
+from icap.report import run_page
 from icap.runs.folder import Run
 from model import Prompts
 from prompter import ICap, Method
 from scripts import bench
 
 
-def test_failures_are_counted_at_their_first_wrong_step():
-    chains = [["a", "b", "extra"], ["A", "x"], ["a"], ["x", "x"]]
-    assert [report.first_error(Example("q", ("a", "b"), ""), own) for own in chains] == [
-        None,
-        1,
-        1,
-        0,
-    ]
+def page_of(folder, row=None):
+    return run_page.report(scored(Run.open(folder)), evaluate.JUDGE, row).page()
+
+
+def test_a_fact_that_is_said_three_times_gets_one_tick():
+    marks = run_page.marks(Example("q", ("a", "b", "c"), ""), ["A", "a", "x", "a"])
+    assert [mark for _, mark in marks] == ["hit", "repeat", "miss", "surplus"]
 
 
 def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
@@ -48,7 +49,7 @@ def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
 
 
 def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished):
-    page = report.run_page(evaluate.scored(Run.open(finished)))
+    page = page_of(finished)
     for part in ("<dt>Evi.R*</dt>", "<dt>-reask</dt>", "--width 16", "2 hops", "never taught"):
         assert part in page
     assert re.search(
@@ -64,10 +65,10 @@ def test_a_report_is_not_written_over_a_folder(finished):
 def test_the_reports_commands_reproduce_the_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     smoke("my base", "--seed", 2, "--train-seed", 0, "--read-rows", "oracle")
-    variant = ["--from", "my base", "--train-seed", 1, "--max-steps", 3, "--read-rows", "oracle"]
+    flags = ["--from", "my base", "--train-seed", 1, "--max-steps", 3, "--read-rows", "oracle"]
     for method in ("icap", "icap", "prefix"):
-        smoke("variant", *variant, "--method", method)
-    page = report.run_page(evaluate.scored(Run.open("variant")))
+        smoke("variant", *flags, "--method", method)
+    page = page_of("variant")
     commands = html.unescape(re.search("(?s)<pre>(.*?)</pre>", page)[1]).splitlines()
     assert len(commands) == 3 and all(own.startswith("python train.py ") for own in commands)
     (elsewhere := tmp_path / "elsewhere").mkdir()
@@ -79,18 +80,57 @@ def test_the_reports_commands_reproduce_the_run(tmp_path, monkeypatch):
 
 def test_the_report_introduces_the_method_and_says_nothing_of_failures_if_there_are_none(copied):
     run = Run.open(copied)
-    run.save_predictions(
-        "icap", "test", [e.question for e in run.gold], [e.facts for e in run.gold]
-    )
-    page = report.run_page(evaluate.scored(run), "icap")
+    run.save_chains("icap", "test", [e.question for e in run.gold], [e.facts for e in run.gold])
+    page = page_of(copied, "icap")
     assert page.index("iCAP's prompter reads") < page.index("<table")
     assert "Why chains fail" not in page and "Our additions to the paper: filler, hiding" in page
 
 
-def test_a_loss_axis_is_logarithmic():
-    chart = report.loss_chart("loss", [(0, [(1, 1.0), (2, 0.1), (4, 0.01)])])
-    assert chart["lines"] == [(0, [(0.25, 2 / 3), (0.5, 1 / 3), (1, 0)])]
-    assert (chart["bottom"], chart["top"]) == (0.01, 10)
+@pytest.mark.parametrize(
+    "name, magic",
+    [("a.png", b"\x89PNG"), ("a.PDF", b"%PDF"), ("a.svg", b"<?xml"), ("a.csv", b"r")],
+)
+def test_a_report_is_written_by_its_suffix(finished, copied, tmp_path, capsys, name, magic):
+    for runs in ([finished], [finished, copied, "--compare"]):
+        output(capsys, *runs, "--report", tmp_path / name)
+        assert (tmp_path / name).read_bytes().startswith(magic)
+        (tmp_path / name).unlink()
+
+
+def test_a_table_has_the_scores_and_no_formula(finished, tmp_path, capsys):
+    output(capsys, finished, "--report", tmp_path / "a.csv")
+    lines = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
+    scores = {(line["row"], line["metric"]): float(line["score"]) for line in lines}
+    assert scores["oracle", "f1"] == rows_of(finished)["oracle"]["f1"] > 0
+    formula = shutil.copytree(finished, tmp_path / "=1+1")
+    output(capsys, finished, formula, "--compare", "--report", tmp_path / "b.csv")
+    assert (tmp_path / "b.csv").read_text().splitlines()[1].startswith("'=1+1,")
+
+
+def test_a_report_never_replaces_a_file_of_the_run(copied, tmp_path):
+    before = contents(copied)
+    (tmp_path / "link.html").symlink_to(copied / "run.json")
+    for path in (copied / "test.jsonl", tmp_path / "link.html"):
+        assert "Name a file" in refusal(evaluate.main, [str(copied), "--report", str(path)])
+    assert contents(copied) == before
+
+
+def test_a_shared_page_shows_no_folder_of_a_path(finished, tmp_path, capsys):
+    secret = tmp_path / "secret"
+    plm = shutil.copytree(finished / "plm", secret / "plm")
+    base = smoke(secret / "a" / "run", f"--plm={plm}", "--read-rows", "oracle")
+    other = variant(base, secret / "b" / "run", "--reader", f"{finished}/plm/", "--cite")
+    for runs in ([other], [base, other, "--compare"]):
+        output(capsys, *runs, "--report", tmp_path / "page.html")
+        page = (tmp_path / "page.html").read_text("utf-8")
+        assert "secret" not in page and finished.name not in page and "copied the PLM" in page
+    assert "run (2)" in page
+
+
+@pytest.mark.slow
+def test_only_a_report_imports_matplotlib(finished):
+    script = "import sys, evaluate; evaluate.main(); sys.exit('matplotlib' in sys.modules)"
+    assert start("-c", script, finished).wait() == 0
 
 
 def test_a_prompt_that_is_a_words_embedding_is_nearest_to_that_word(parts):

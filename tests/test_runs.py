@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from conftest import EXAMPLE, SMOKE, contents, output, refusal, smoke, start
+from conftest import EXAMPLE, SMOKE, contents, edit_source, output, refusal, smoke, start
 from filelock import FileLock
 
 import evaluate
 import train
 from icap.checkpoints import read_log
-from icap.runs import changes
+from icap.runs import source
 from icap.runs.folder import Run
 from icap.settings import TINY
 
@@ -71,11 +71,14 @@ def fail_at_update(monkeypatch, number, fail):
     return calls
 
 
-@pytest.mark.parametrize("number, update", [(signal.SIGINT, 6), (signal.SIGTERM, 14 + 3)])
+@pytest.mark.parametrize(
+    "number, update",
+    [(signal.SIGINT, 6), (signal.SIGTERM, 17), (signal.SIGHUP, 3), (signal.SIGUSR1, 17)],
+)
 def test_a_signal_saves_at_the_next_step_and_no_step_is_taken_twice(
     tmp_path, monkeypatch, capsys, uninterrupted, number, update
 ):
-    """The second falls between two log lines, and neither run has reached a timed checkpoint."""
+    """Some fall between two log lines, and no run has reached a timed checkpoint."""
     calls = fail_at_update(monkeypatch, update, lambda _: signal.raise_signal(number))
     with pytest.raises(SystemExit, match=str(128 + number)):
         smoke(tmp_path, *LONGER, "--checkpoint-seconds", 999)
@@ -113,7 +116,8 @@ def test_a_failed_step_leaves_the_last_good_checkpoint(
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch, uninterrupted):
-    partial = tmp_path / "checkpoints" / "enhance.pt.partial"
+    monkeypatch.setattr("secrets.token_hex", lambda _: "0")
+    partial = tmp_path / "checkpoints" / "enhance.pt.0.partial"
     fail_at_update(monkeypatch, 6, lambda _: partial.symlink_to("/dev/full"))
     assert "No space left" in refusal(smoke, tmp_path, *LONGER)
     assert torch.load(tmp_path / "checkpoints" / "enhance.pt")["step"] == 5
@@ -186,9 +190,10 @@ def test_a_damaged_log_line_is_left_out_with_a_warning(copied, capsys):
     assert capsys.readouterr().err.count("is damaged") == 3
 
 
-def test_a_finished_run_is_not_held_for_ever_where_flock_is_missing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, 524])
+def test_a_run_works_where_the_file_system_has_no_locks(tmp_path, monkeypatch, number):
     def missing(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+        raise OSError(number, os.strerror(number))
 
     (smoke(tmp_path, "--stage", "enhance") / ".lock").touch()  # as the older formats have it
     assert [path.name for path in tmp_path.glob("*.lock")] == [".lock"]
@@ -196,19 +201,14 @@ def test_a_finished_run_is_not_held_for_ever_where_flock_is_missing(tmp_path, mo
     for stage in ("prompt", "recall"):
         smoke(tmp_path, "--stage", stage)
     assert "icap" in Run.open(tmp_path).rows()
+    monkeypatch.setattr(train, "run_stages", lambda job: smoke(tmp_path))
+    assert "another process" in refusal(smoke, tmp_path)
 
 
 def test_the_recipe_of_a_method_that_has_not_started_and_the_speed_may_change(tmp_path):
     smoke(tmp_path, "--stage", "enhance", "--icap-lr", 9)
     smoke(tmp_path, "--stage", "prompt", "--micro-batch", 3, "--checkpoint-seconds", 9)
     assert Run.open(tmp_path).settings.recipes["icap"] == TINY.recipes["icap"]
-
-
-def test_a_refusal_gives_the_command_that_tries_the_change(copied, tmp_path, monkeypatch):
-    command = refusal(smoke, copied, "--stopper-weight", 0.5).partition("python train.py ")[2]
-    monkeypatch.chdir(tmp_path)
-    train.main([*command.split(), "--stage", "enhance"])
-    assert Run.open("NEW").settings.stopper_weight == 0.5 and "--from" in command
 
 
 def test_after_an_edit_the_default_folder_is_a_new_one(tmp_path, monkeypatch, capsys, trainings):
@@ -219,7 +219,7 @@ def test_after_an_edit_the_default_folder_is_a_new_one(tmp_path, monkeypatch, ca
         ("a", "world", 0),
         ("b", "world-2", 0),
     ]:
-        monkeypatch.setitem(changes.SOURCE, "model.py", f"model.py {version}")
+        monkeypatch.setitem(source.OURS, "model.py", version)
         trainings.clear()
         train.main([*SMOKE, "--stage", "enhance"])
         said = capsys.readouterr().err
@@ -231,7 +231,7 @@ def test_after_an_edit_a_named_folder_is_refused_unless_edits_are_ignored(
     copied, monkeypatch, capsys, finished
 ):
     before = contents(copied)
-    monkeypatch.setitem(changes.SOURCE, "icap/settings.py", "icap/settings.py edited")
+    edit_source(monkeypatch, "icap/settings.py")
     monkeypatch.setitem(TINY.recipes, "icap", replace(TINY.recipes["icap"], lr=0.5))
     message = refusal(smoke, copied)
     assert all(part in message for part in ("icap/settings.py", "--from", "--ignore-edits"))
@@ -239,4 +239,42 @@ def test_after_an_edit_a_named_folder_is_refused_unless_edits_are_ignored(
     smoke(smoke(copied, "--ignore-edits"))
     assert "began with: --balanced-lr 0.0015 --icap-lr 0.0015" in capsys.readouterr().err
     assert "--icap-lr was 0.0015" in refusal(smoke, copied, "--icap-lr", 0.5)
-    assert "icap was trained before the edit" in output(capsys, finished, copied, "--compare")
+    for flags in ([copied], [finished, copied, "--compare"]):
+        assert "Trained before the edit to icap/settings.py: enhance, icap" in output(
+            capsys, *flags
+        )
+
+
+def test_ignoring_edits_goes_on_with_the_newest_default_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for flags in ([], [], ["--ignore-edits"]):
+        edit_source(monkeypatch, "model.py")
+        train.main([*SMOKE, "--stage", "enhance", *flags])
+    assert sorted(path.name for path in tmp_path.glob("runs/*")) == ["world", "world-2"]
+    assert Run.open("runs/world").predates == {}
+    assert Run.open("runs/world-2").predates == {"enhance": ["model.py"]}
+
+
+def test_the_same_data_in_a_renamed_folder_is_the_same_data(tmp_path, capsys, trainings):
+    flags = ["--preset", "tiny", "--read-rows", "oracle", "--dataset"]
+    run = smoke(tmp_path / "run", *flags, EXAMPLE)
+    renamed = shutil.copytree(EXAMPLE, tmp_path / "renamed")
+    trainings.clear()
+    smoke(run, *flags, renamed)
+    assert trainings == []
+    other = smoke(tmp_path / "other", "--from", run, "--train-seed", 1, *flags, renamed)
+    assert "over 2 runs" in output(capsys, run, other)
+    assert "--dataset" not in output(capsys, run, other, "--compare")
+
+
+def test_a_stage_that_lacks_its_input_is_refused_before_any_training(finished, tmp_path, trainings):
+    flags = ["--from", finished, "--method", "oracle", "--oracle-lr", 1, "--stage", "read"]
+    assert "no chains for unprompted" in refusal(smoke, tmp_path / "a", *flags)
+    assert "has not trained icap" in refusal(smoke, tmp_path / "b", "--stage", "enhance", "recall")
+    assert trainings == [] and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name, value", [("WORLD_SIZE", "4"), ("RANK", "1"), ("LOCAL_RANK", "3")])
+def test_a_job_scripts_variables_count_only_under_torchrun(tmp_path, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert "enhance" in Run.open(smoke(tmp_path, "--stage", "enhance")).trained

@@ -103,8 +103,8 @@ def test_either_prompt_may_be_empty(tmp_path, lengths):
 
 
 def changed_by(folder, finished, *flags):
-    ours = Run.open(smoke(folder, "--stage", "enhance", *flags), CPU).bart().state_dict()
-    plain = Run.open(finished, CPU).bart().state_dict()
+    ours = Run.open(smoke(folder, "--stage", "enhance", *flags), CPU).enhanced_plm().state_dict()
+    plain = Run.open(finished, CPU).enhanced_plm().state_dict()
     return {key for key in plain if not torch.equal(plain[key], ours[key])}, set(plain)
 
 
@@ -162,7 +162,7 @@ def test_a_pretrained_plm_writes_each_fact_as_the_dataset_does(tmp_path, parts, 
         save_bart(Bart(replace(parts.plm.config, vocabulary=len(tokens))), tmp_path)
         (tmp_path / "vocab.json").write_text(json.dumps({t: i for i, t in enumerate(tokens)}))
         (tmp_path / "merges.txt").write_text("#version: 0.2\n")
-    _, tokenizer = describe("plm", world.texts, Settings(plm=name), world.names)
+    _, tokenizer = describe("plm", name, world, Settings())
     facts = list(world.clozes)
     assert [tokenizer.decode(tokenizer.encode(fact)) for fact in facts] == facts
 
@@ -215,9 +215,16 @@ def test_a_group_of_parameters_keeps_its_own_rate_and_is_clipped_with_the_rest(
 
 
 def test_the_output_names_the_additions_that_were_on(finished, tmp_path, capsys):
-    line = "the paper: filler, hiding the context, balancing, the pointer, re-asking."
+    line = "filler, hiding the context, copied embeddings, balancing, the pointer, re-asking."
     assert line in output(capsys, finished)
-    smoke(tmp_path, "--no-filler", "--no-hide-context", "--read-rows", "oracle")
+    smoke(
+        tmp_path,
+        "--no-filler",
+        "--no-hide-context",
+        "--no-copy-embeddings",
+        "--read-rows",
+        "oracle",
+    )
     assert "Our additions to the paper: none." in capsys.readouterr().out
 
 

@@ -13,8 +13,8 @@ from conftest import EXAMPLE, refusal
 
 import convert
 from data import Template, Triple
-from icap.corpora import load_dataset, tables
-from icap.corpora.tables import read_triples
+from icap.corpora import load_dataset
+from icap.corpora.tables import lines, read_triples, wide_table
 from icap.corpora.triples import dataset_rows
 from icap.errors import UserError
 
@@ -428,12 +428,12 @@ def test_any_separator_can_be_named(tmp_path):
 def test_work_on_a_wide_table_grows_with_its_cells(tmp_path, monkeypatch):
     header, codes = ",".join(["who", *(f"d{i}" for i in range(99))]), ",".join("POS" * 33)
     (tmp_path / "t").write_text("".join(f"{header}\nn{i},{codes}\n" for i in range(50)))
-    names, real = [], tables._name
-    monkeypatch.setattr(tables, "_name", lambda cell: names.append(cell) or real(cell))
+    names, real = [], wide_table.plain_heading
+    monkeypatch.setattr(wide_table, "plain_heading", lambda cell: names.append(cell) or real(cell))
     assert len(read_triples(tmp_path / "t", wide="")) == 50 * 99 and len(names) < 2 * 100 * 100
 
 
 def test_a_table_over_the_limit_is_refused_before_it_is_split(tmp_path, monkeypatch):
     (tmp_path / "t").write_text("a,r,b\n" * 500_002)
-    monkeypatch.setattr(tables, "_split", None)
+    monkeypatch.setattr(lines, "split", None)
     assert "500,000 facts" in refusal(converted, tmp_path / "t", tmp_path / "out")

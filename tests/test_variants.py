@@ -1,22 +1,19 @@
 """Variants of a run, made with --from, and edits to the source."""
 
 import json
+import os
 import shutil
+from dataclasses import replace
 
 import pytest
-from conftest import EXAMPLE, contents, output, refusal, smoke
+from conftest import EXAMPLE, contents, edit_source, output, refusal, smoke, variant
 
+import data
 import evaluate
-import train
 from icap import corpora
-from icap.runs import changes
+from icap.runs import source
 from icap.runs.folder import Run
-
-
-def variant(base, out, *flags):
-    train.main(["--from", str(base), "--out", str(out), "--device", "cpu", *map(str, flags)])
-    return out
-
+from icap.settings import TINY
 
 ICAP = ["icap", "reader-icap", "reader-icap-stopper"]
 
@@ -63,27 +60,74 @@ def test_another_training_seed_keeps_the_data_the_plm_and_the_oracle(finished, t
 def test_an_edit_is_named_by_scoring_and_asking_and_a_comparison_says_what_came_before_it(
     finished, tmp_path, monkeypatch, capsys, trainings
 ):
-    monkeypatch.setitem(changes.SOURCE, "prompter.py", "prompter.py edited")
+    edit_source(monkeypatch, "prompter.py")
     for command in (lambda: evaluate.main([str(finished)]), lambda: evaluate.load(finished)):
         command()
         assert "prompter.py changed since" in capsys.readouterr().err
     edited = variant(finished, tmp_path, "--method", "icap")
     assert trainings == [*ICAP, "reader-unprompted"]
+    assert "The edit changed nothing that ran" in capsys.readouterr().err
     (other,) = json.loads(output(capsys, finished, edited, "--compare", "--json"))["others"]
     assert (other["changed"], other["code_changed"]) == ({}, ["prompter.py"])
     said = output(capsys, finished, edited, "--compare")
-    assert "enhance was copied from before the edit to prompter.py" in said
+    assert said.count("copied the PLM and the oracle from") == 1 and "\n+# edited\n" in said
+    assert "The edit changed nothing that ran" in said
+    output(capsys, finished, edited, "--compare", "--report", tmp_path / "page.html")
+    assert ">+# edited<" in (tmp_path / "page.html").read_text("utf-8")
     evaluate.main([str(edited)])
     assert "changed since" not in capsys.readouterr().err
 
 
-def test_a_plm_from_before_an_edit_to_enhancement_is_not_borrowed(finished, tmp_path, monkeypatch):
-    assert changes.ENHANCING in changes.SOURCE
-    monkeypatch.setitem(changes.SOURCE, changes.ENHANCING, f"{changes.ENHANCING} edited")
-    assert "before the edit to icap/extras/enhancing.py" in refusal(
-        variant, finished, tmp_path / "run"
-    )
+@pytest.mark.parametrize("name", source.ENHANCING)
+def test_a_plm_from_before_an_edit_to_enhancement_is_not_borrowed(
+    finished, tmp_path, monkeypatch, name
+):
+    edit_source(monkeypatch, name)
+    assert f"before the edit to {name}" in refusal(variant, finished, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_an_edited_recipe_or_other_pairs_for_enhancement_are_refused(
+    finished, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setitem(TINY.recipes, "enhance", replace(TINY.recipes["enhance"], lr=0.5))
+        assert "--enhance-lr was" in refusal(variant, finished, tmp_path)
+    pairs = data.enhance_pairs
+    monkeypatch.setattr(data, "enhance_pairs", lambda *args: pairs(*args)[1:])
+    assert "the enhancement data has changed" in refusal(variant, finished, tmp_path)
+
+
+def test_a_variant_has_the_flags_that_were_typed_and_todays_defaults(tmp_path, monkeypatch):
+    stage = ["--stage", "enhance"]
+    base = smoke(tmp_path / "base", "--icap-batch", 3, "--prefix-lr", 0.5, *stage)
+    monkeypatch.setitem(TINY.recipes, "icap", replace(TINY.recipes["icap"], lr=0.25, batch=9))
+    first = variant(base, tmp_path / "first", *stage)
+    second = variant(first, tmp_path / "second", "--method", "icap", "prefix", *stage)
+    recipes = Run.open(second).settings.recipes
+    assert (recipes["icap"].lr, recipes["icap"].batch, recipes["prefix"].lr) == (0.25, 3, 0.5)
+
+
+def test_a_folder_that_came_from_another_base_is_refused(finished, tmp_path):
+    other = smoke(tmp_path / "other", "--train-seed", 1, "--stage", "enhance")
+    out = variant(other, tmp_path / "out", "--stage", "enhance")
+    flags = ["--train-seed", 1, "--stage", "enhance"]
+    assert f"its PLM is not the one in {finished}" in refusal(variant, finished, out, *flags)
+
+
+def test_a_variant_of_a_smoke_run_is_told_that_its_plm_knows_nothing(finished, tmp_path, capsys):
+    variant(finished, tmp_path, "--max-steps", 0, "--stage", "enhance")
+    assert "the PLM knows only 0.0%" in capsys.readouterr().err
+
+
+def test_a_copy_that_was_cut_short_leaves_nothing_to_a_later_run(finished, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("icap.runs.opening._prepare", lambda *_: os.stat("/dev/null/full"))
+        refusal(variant, finished, tmp_path)
+    assert (tmp_path / "knowledge.json").exists()
+    flags = ["--dataset", EXAMPLE, "--preset", "tiny", "--stage", "enhance"]
+    assert not Run.open(smoke(tmp_path, *flags)).known().keys() & Run.open(finished).known()
+    assert not list(tmp_path.glob("weights/*"))
 
 
 def test_without_the_prompt_stage_a_variant_copies_the_methods_too(finished, tmp_path, trainings):

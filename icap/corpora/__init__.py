@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from data import SPLITS, Clozes, Dataset, Example, Template, clozes_of
+from data import SPLITS, Clozes, Dataset, Example, Splits, Template, clozes_of
 from icap.corpora import papers
-from icap.corpora.records import read_examples, split_path, warn_of
+from icap.corpora.records import TODAY, Reading, read_examples, split_path, warn_of
 from icap.corpora.world import build_world
-from icap.errors import UserError
+from icap.errors import UserError, warn
 from icap.settings import AUTHORS_TEMPLATE
+from icap.text import look
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,17 @@ def built_in(name: str) -> str | None:
     return None
 
 
-def load_split(name: str | Path, split: str, data_dir: str | Path, seed: int) -> list[Example]:
-    name, data_dir = built_in(str(name)) or str(name), Path(data_dir)
+def load_split(
+    name: str | Path, split: str, data_dir: str | Path, seed: int, reading: Reading = TODAY
+) -> list[Example]:
+    name = built_in(str(name)) or str(name)
     if name == "world":
         return build_world(seed)[split]
     if name in CORPORA:
-        return CORPORA[name].read(data_dir, split)
+        return CORPORA[name].read(Path(data_dir), split)
     if not Path(name).is_dir():
         raise UserError(f"the dataset {name} is not world, {', '.join(CORPORA)} or a folder")
-    return read_examples(split_path(Path(name), split))
+    return read_examples(split_path(Path(name), split), reading)
 
 
 def take(examples: list[Example], split: str, sizes: Sequence[int], seed: int) -> list[Example]:
@@ -68,11 +71,14 @@ def _extra_questions(pool: list[Example], dataset: Dataset, seed: int) -> list[E
         return bool(citation_of(example)), example.answer in ("yes", "no")
 
     def turn(example: Example) -> float:
-        drawn[own := kind(example)] += 1
-        return drawn[own] / (wanted[own] + 1)
+        its_kind = kind(example)
+        drawn[its_kind] += 1
+        return drawn[its_kind] / (wanted[its_kind] + 1)
 
-    wanted, drawn = Counter(map(kind, dataset.splits["valid"])), Counter[tuple[bool, bool]]()
-    asked, relations = {example.question for example in dataset.examples}, set(dataset.relations)
+    wanted = Counter(map(kind, dataset.splits["valid"]))
+    drawn: Counter[tuple[bool, bool]] = Counter()
+    asked = {example.question for example in dataset.examples}
+    relations = set(dataset.relations)
     held_out = {fact for s in SPLITS[1:] for example in dataset.splits[s] for fact in example.facts}
     usable = [
         example
@@ -84,6 +90,35 @@ def _extra_questions(pool: list[Example], dataset: Dataset, seed: int) -> list[E
     return sorted(usable, key=turn)
 
 
+def _warn_of_leaks(splits: Splits) -> None:
+    """Count the held-out questions that stand in another split, however they are typed there."""
+
+    def plain(example: Example) -> str:
+        return look(example.question).casefold().strip(" ?.!？。")
+
+    for held_out, other, trouble in [
+        ("test", "train", "test questions also stand in training, which flatters the scores"),
+        ("test", "valid", "test questions also stand in valid, where the best epoch is chosen"),
+        (
+            "valid",
+            "train",
+            "valid questions also stand in training, which favours learning by heart",
+        ),
+    ]:
+        asked = set(map(plain, splits[other]))
+        warn_of([example for example in splits[held_out] if plain(example) in asked], trouble)
+
+
+def _warn_of_twins(names: list[str]) -> None:
+    by_look: dict[str, list[str]] = {}
+    for name in names:
+        by_look.setdefault(look(name), []).append(name)
+    twins = [spellings for spellings in by_look.values() if len(spellings) > 1]
+    if twins:
+        first = " and ".join(map(ascii, twins[0]))
+        warn(f"names that look the same stay apart ({len(twins)} in all; the first: {first})")
+
+
 def load_dataset(
     name: str | Path,
     data_dir: str | Path = Path("data"),
@@ -91,22 +126,24 @@ def load_dataset(
     sizes: Sequence[int] = (0, 0, 0),
     extra: int = 0,
     template: str = AUTHORS_TEMPLATE,
+    reading: Reading = TODAY,
 ) -> Dataset:
     """Load "world", "2wiki", "r4c", "lot" or a folder. `sizes` slices the three splits."""
-    name, data_dir = built_in(str(name)) or str(name), Path(data_dir)
-    wording, whole = Template(template), {}
+    name = built_in(str(name)) or str(name)
+    wording = Template(template)
+    whole = {}
     for split in SPLITS:
-        examples = load_split(name, split, data_dir, seed)
+        examples = load_split(name, split, data_dir, seed, reading)
         whole[split] = [example.reworded(Template(), wording) for example in examples]
     splits = {split: take(whole[split], split, sizes, seed) for split in SPLITS}
-    asked = {example.question.lower() for example in splits["train"]}
-    seen = [example for example in splits["test"] if example.question.lower() in asked]
-    warn_of(seen, "test questions also stand in training, which flatters the scores")
+    _warn_of_leaks(splits)
     corpus = CORPORA.get(name)
     steps = corpus.steps if corpus else max(len(example.facts) for example in splits["train"])
     dataset = Dataset(splits, clozes_of(splits, wording), steps, wording)
     if corpus and corpus.clozes:
-        dataset = replace(dataset, clozes=corpus.clozes(data_dir, dataset, splits == whole))
+        dataset = replace(dataset, clozes=corpus.clozes(Path(data_dir), dataset, splits == whole))
+    if not corpus:
+        _warn_of_twins(dataset.names)
     for example in dataset.examples:
         if bool(example.hypernym) != bool(splits["train"][0].hypernym):
             raise UserError(f"{example.origin}: either every row has lot_hypernym or none has")

@@ -1,8 +1,10 @@
 """A user's own JSON Lines: the files of a dataset's folder, and files of predictions."""
 
+import ast
 import re
 from collections import Counter
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,36 @@ from data import Example, Template, Triple
 from icap.errors import UserError, warn
 from icap.files import json_lines, read_rows, read_text, write_records
 from icap.settings import MOST_STEPS
-from icap.text import clean_text, tidy
+from icap.text import clean_text, counted, tidy, visible
 
 _FILE_NAMES = {"train": "train(ing)?", "valid": "valid|validation|val|dev", "test": "test"}
-Prediction = dict[str, Any]  # The keys are "question", "recalled" and perhaps "answer".
+_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?(?![\d.])"""
+_LIST_AS_TEXT = rf"\s*[\[({{]\s*(?:(?:{_ITEM})[\s,]*)+[\])}}]\s*"
+Prediction = dict[str, Any]  # docs/formats.md lists the keys.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The rules for a dataset's lines. A run of an older format keeps those that it began with."""
+
+    true_is_yes: bool = True
+    mends_text: bool = True  # Invisible characters go, and a list that was saved as text is a list.
+
+    def text(self, value: object, what: str, origin: str) -> str:
+        if self.mends_text and isinstance(value, str):
+            value = visible(value)
+        return clean_text(value, what, origin)
+
+    def unpacked(self, value: object) -> object:
+        """A list that went through a CSV file comes back as the text "['Rush Ford', 'Rush']"."""
+        if self.mends_text and isinstance(value, str) and re.fullmatch(_LIST_AS_TEXT, value):
+            items = re.findall(_ITEM, value)
+            with suppress(SyntaxError, ValueError):
+                return [ast.literal_eval(item) if item[0] in "'\"" else item for item in items]
+        return value
+
+
+TODAY = Reading()
 
 
 def _yes_or_no(answer: object) -> object:
@@ -21,34 +49,48 @@ def _yes_or_no(answer: object) -> object:
     return {"true": "yes", "false": "no"}.get(str(answer).strip().lower(), answer)
 
 
-def parse_example(origin: str, record: dict[str, Any]) -> Example:
-    if not isinstance(record["facts"], list):
+def parse_example(origin: str, record: dict[str, Any], reading: Reading = TODAY) -> Example:
+    facts, triples = _parse_facts(origin, record["facts"], reading)
+    hypernym = ""
+    if "lot_hypernym" in record:
+        hypernym = reading.text(record["lot_hypernym"], "lot_hypernym", origin)
+        if len(facts) != 2:
+            raise UserError(f"{origin}: a line with lot_hypernym needs exactly two facts")
+    question = reading.text(record["question"], "the question", origin)
+
+    # An answer that a fact gives, such as the film "True" or the range "[0, 1]", stays as it is.
+    given = record["answer"]
+    if not any(str(given) in fact for fact in facts):
+        given = reading.unpacked(given)
+    answers = (given or [""]) if isinstance(given, list) else [given]
+    if reading.true_is_yes:
+        names = [triple.object for triple in triples]
+        answers = [answer if answer in names else _yes_or_no(answer) for answer in answers]
+    answer, *aliases = dict.fromkeys(reading.text(text, "the answer", origin) for text in answers)
+    return Example(question, tuple(facts), answer, tuple(triples), hypernym, origin, tuple(aliases))
+
+
+def _parse_facts(origin: str, chain: object, reading: Reading) -> tuple[list[str], list[Triple]]:
+    """Return the text of every fact, and those of the facts that are triples."""
+    if not isinstance(chain, list):
         raise UserError(f'{origin}: "facts" must be a list of triples or sentences')
-    if not record["facts"]:
+    if not chain:
         raise UserError(f'{origin}: the chain in "facts" is empty')
-    if len(record["facts"]) > MOST_STEPS:
+    if len(chain) > MOST_STEPS:
         raise UserError(f"{origin}: the chain is too long: over {MOST_STEPS} facts")
-    text = partial(clean_text, origin=origin)
-    facts, triples = [], []
-    for i, fact in enumerate(record["facts"], 1):
+    facts = []
+    triples = []
+    for i, fact in enumerate(map(reading.unpacked, chain), 1):
         if isinstance(fact, str):
-            facts.append(text(fact, f"fact {i}"))
+            facts.append(reading.text(fact, f"fact {i}", origin))
         elif isinstance(fact, list) and len(fact) == 3:
-            parts = zip(fact, Triple._fields, strict=True)
-            triples.append(Triple(*(text(part, f"the {role} of fact {i}") for part, role in parts)))
+            named = zip(fact, Triple._fields, strict=True)
+            parts = (reading.text(part, f"the {role} of fact {i}", origin) for part, role in named)
+            triples.append(Triple(*parts))
             facts.append(Template().text(triples[-1]))
         else:
             raise UserError(f"{origin}: fact {i} is neither text nor [subject, relation, object]")
-    hypernym = text(record["lot_hypernym"], "lot_hypernym") if "lot_hypernym" in record else ""
-    if hypernym and len(facts) != 2:
-        raise UserError(f"{origin}: a line with lot_hypernym needs exactly two facts")
-    question, given = text(record["question"], "the question"), record["answer"]
-    listed = given or [""] if isinstance(given, list) else [given]
-    # An answer that is the object of a fact, such as the film "True", is a name and stays one.
-    names = [triple.object for triple in triples]
-    listed = [answer if answer in names else _yes_or_no(answer) for answer in listed]
-    answer, *aliases = dict.fromkeys(text(answer, "the answer") for answer in listed)
-    return Example(question, tuple(facts), answer, tuple(triples), hypernym, origin, tuple(aliases))
+    return facts, triples
 
 
 def _looks_flat(example: Example) -> bool:
@@ -59,10 +101,12 @@ def _looks_flat(example: Example) -> bool:
     return middle[-1].isalnum() and len(middle.split()) <= (4 if middle.islower() else 1)
 
 
-def read_examples(path: str | Path) -> list[Example]:
-    if not (path := Path(path)).is_file():
+def read_examples(path: str | Path, reading: Reading = TODAY) -> list[Example]:
+    path = Path(path)
+    if not path.is_file():
         raise UserError(f"{path} is missing. A dataset has a train, a valid and a test file.")
-    examples = [parse_example(*row) for row in read_rows(path, "question", "facts", "answer")]
+    rows = read_rows(path, "question", "facts", "answer")
+    examples = [parse_example(origin, record, reading) for origin, record in rows]
     if not examples:
         raise UserError(f"{path}, line 1: the split is empty. It needs at least one question.")
     flat = list(filter(_looks_flat, examples))
@@ -77,28 +121,30 @@ def warn_of(examples: list[Example], trouble: str) -> None:
 
 def split_path(folder: Path, split: str) -> Path:
     """Find SPLIT.jsonl, or else the one file with another usual name, such as dev.json."""
-    usual, pattern = folder / f"{split}.jsonl", rf"({_FILE_NAMES[split]})\.jsonl?"
-    found = sorted(p for p in folder.iterdir() if re.fullmatch(pattern, p.name.lower()))
-    if usual.exists() or not found:
+    usual = folder / f"{split}.jsonl"
+    pattern = rf"({_FILE_NAMES[split]})\.jsonl?"
+    paths = sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name.lower()))
+    if usual.exists() or not paths:
         return usual
-    if len(found) > 1:
-        raise UserError(f"{found[0]} and {found[1]} could both be the {split} split. Keep one.")
-    return found[0]
+    if len(paths) > 1:
+        raise UserError(f"{paths[0]} and {paths[1]} could both be the {split} split. Keep one.")
+    return paths[0]
 
 
 def write_splits(splits: dict[str, list[dict[str, Any]]], folder: Path) -> str:
     """Write a dataset's files, but over no other content. Return a line about each file."""
-    outputs, lines = {folder / f"{name}.jsonl": rows for name, rows in splits.items()}, []
+    outputs = {folder / f"{name}.jsonl": rows for name, rows in splits.items()}
     for path, rows in outputs.items():
         # A file that already holds just this is from an attempt that was cut short.
         if path.exists() and read_text(path) != json_lines(rows):
             raise UserError(f"{path} exists. Delete it, or choose another --out.")
         if not rows:
             raise UserError(f"no rows are left for {path}")
+    lines = []
     for path, rows in outputs.items():
         write_records(path, rows)
         hops = sorted(Counter(len(row["facts"]) for row in rows).items())
-        kinds = ", ".join(f"{count} of {n} hop{'s' * (n > 1)}" for n, count in hops)
+        kinds = ", ".join(f"{count} of {counted(n, 'hop')}" for n, count in hops)
         lines.append(f"{path}: {len(rows)} questions ({kinds})")
     return "\n".join(lines)
 
@@ -110,14 +156,27 @@ def read_predictions(path: Path, examples: list[Example]) -> list[Prediction]:
         raise UserError(f"{path} has {len(records)} predictions for {len(examples)} questions")
     answered = "answer" in records[0][1]
     for (origin, record), example in zip(records, examples, strict=True):
-        recalled, answer = record["recalled"], record.get("answer", "")
-        if tidy(str(record["question"])) != tidy(example.question):
+        if not asks(record, example):
             raise UserError(f"{origin}: the split's question at this place is {example.question!r}")
+        recalled = record["recalled"]
         if not isinstance(recalled, list) or not all(isinstance(fact, str) for fact in recalled):
             raise UserError(f'{origin}: "recalled" must be a list of sentences')
+        answer = record.get("answer", "")
         if not isinstance(answer, str | bool) or ("answer" in record) != answered:
             raise UserError(f'{origin}: "answer" must be text or a number, on every line or none')
         if answered:
             is_choice = example.answer in ("yes", "no")
             record["answer"] = str(_yes_or_no(answer) if is_choice else answer)
+        if not isinstance(record.get("stopped", False), bool):
+            raise UserError(f'{origin}: "stopped" must be true or false')
+        if "stops" in record:  # `read_rows` leaves numbers as text.
+            try:
+                record["stops"] = list(map(float, record["stops"]))
+            except (TypeError, ValueError):
+                raise UserError(f'{origin}: "stops" must be a list of numbers') from None
     return [record for _, record in records]
+
+
+def asks(prediction: Prediction, example: Example) -> bool:
+    """Tell whether a prediction is for this example's question."""
+    return tidy(visible(str(prediction["question"]))) == tidy(visible(example.question))

@@ -28,7 +28,8 @@ def _question(chain: Walk) -> str:
 
 
 def _rephrased(chain: Walk, seed: int) -> list[str]:
-    rng, questions = random.Random(f"{seed} {describe(chain)}"), []
+    rng = random.Random(f"{seed} {describe(chain)}")
+    questions = []
     for phrasing in rng.sample(_PHRASINGS, 4):
         subject = chain[0].subject
         for fact in chain[:-1]:
@@ -46,7 +47,10 @@ class _Table:
     """A table's facts, and the questions that they allow."""
 
     def __init__(self, facts: list[Triple], hops: int, seed: int) -> None:
-        self.facts, self.hops, self.seed, self.boost = facts, hops, seed, 0.0
+        self.facts = facts
+        self.hops = hops
+        self.seed = seed
+        self.boost = 0.0  # This is added to the share of questions that are set aside.
         self.by_key: dict[tuple[str, ...], list[Triple]] = {}  # by subject and relation
         self.by_ends: dict[tuple[str, ...], list[Triple]] = {}  # by subject and object
         for fact in facts:
@@ -69,7 +73,7 @@ class _Table:
         reached = [chain[0].subject]
         for step in chain:
             onward = (self.by_key.get((n, step.relation), [])[: _MOST_ANSWERS + 1] for n in reached)
-            reached = list(dict.fromkeys(fact.object for own in onward for fact in own))
+            reached = list(dict.fromkeys(fact.object for facts in onward for fact in facts))
             if len(reached) > _MOST_ANSWERS:
                 return []
         return list(dict.fromkeys([chain[-1].object, *reached]))
@@ -77,56 +81,85 @@ class _Table:
     def chains(self, without: set[Triple]) -> list[Walk]:
         """Draw walks that can be asked about, and that never come back to a name."""
         facts = [f for f in self.facts if f not in without and self.answers((f,))]
-        found = walks(facts, self.hops, random.Random(self.seed), SIZES["train"])
-        found = [c for c in found if len({c[0].subject, *(f.object for f in c)}) > len(c)]
-        return sorted(filter(self.answers, found), key=lambda chain: self.draw("order", chain))
+        chains = walks(facts, self.hops, random.Random(self.seed), SIZES["train"])
+        chains = [c for c in chains if len({c[0].subject, *(f.object for f in c)}) > len(c)]
+        return sorted(filter(self.answers, chains), key=lambda chain: self.draw("order", chain))
 
     def tied(self, chain: Walk) -> set[Triple]:
         """Add the facts that give a chain away: reverses, and other answers. Give up at 100."""
-        found, todo = set(chain), list(chain)
-        while todo and len(found) < 100:
-            new = {*self.by_key[todo[-1][:2]], *self.by_ends.get(todo.pop()[::-2], [])} - found
-            found, todo = found | new, todo + sorted(new)
-        return set() if todo else found
+        tied = set(chain)
+        unvisited = list(chain)
+        while unvisited and len(tied) < 100:
+            subject, relation, object_ = unvisited.pop()
+            reverses = self.by_ends.get((object_, subject), [])
+            new = {*self.by_key[subject, relation], *reverses} - tied
+            tied |= new
+            unvisited += sorted(new)
+        return set() if unvisited else tied
 
     def divide(self, holds_out: bool) -> tuple[_Splits, set[Triple]]:
         """Return the three splits, and the facts that are held out for valid and test."""
+        spared, candidates = self._set_aside()
+        splits, used = self._valid_and_test(candidates, holds_out)
+        held = used if holds_out else set()
+
+        train = [chain for chain in spared if held.isdisjoint(chain)]
+        others = self.chains(without=held) if held else self.every
+        train += [chain for chain in others if self.side(chain) == "train"]
+        train = train[: SIZES["train"]]
+        covered = _features(*train)
+        for split, chains in splits.items():
+            splits[split] = [chain for chain in chains if _features(chain) <= covered]
+        return {"train": train, **splits}, held
+
+    def _set_aside(self) -> tuple[list[Walk], list[Walk]]:
+        """Of the chains that are not for training, return those that it needs, and the others."""
         covered = _features(*(chain for chain in self.every if self.side(chain) == "train"))
-        spared, aside, asked = [], {}, set[str]()
-        for chain in (chain for chain in self.every if self.side(chain) != "train"):
+        spared = []
+        by_question = {}
+        for chain in self.every:
+            if self.side(chain) == "train":
+                continue
             if _features(chain) <= covered:
-                aside[_question(chain).lower()] = chain
+                by_question[_question(chain).lower()] = chain
             else:  # Training lacks this kind of chain, so it gets the first one.
                 spared.append(chain)
                 covered |= _features(chain)
+        return spared, list(by_question.values())
+
+    def _valid_and_test(self, chains: list[Walk], holds_out: bool) -> tuple[_Splits, set[Triple]]:
+        """Fill valid and test, the longer chains first. Return them, and all their facts."""
         splits: _Splits = {"valid": [], "test": []}
-        held, sizes = set[Triple](), Counter(fact.relation for fact in self.facts)
+        used: set[Triple] = set()
+        asked: set[str] = set()
+        sizes = Counter(fact.relation for fact in self.facts)
+        # This is how many of each relation's facts may still be held out.
         room = Counter({name: min(max(HELD_OUT * n, 1), n - 1) for name, n in sizes.items()})
+
         for longer in (True, False):
             # A third of a split has several hops, if the table gives any such chain.
-            most = {s: min(3 * len(own) or SIZES[s], SIZES[s]) for s, own in splits.items()}
-            chains = [chain for chain in aside.values() if (len(chain) > 1) == longer]
-            homes = list(map(self.side, chains))
-            if homes[1:] and len({*homes}) == 1 and not all(splits.values()):  # Each needs one.
-                homes[0] = "test" if homes[0] == "valid" else "valid"
-            for chain, split in zip(chains, homes, strict=True):
+            most = {s: min(3 * len(splits[s]) or SIZES[s], SIZES[s]) for s in splits}
+            share = 2 / 3 if longer else 1
+            candidates = [chain for chain in chains if (len(chain) > 1) == longer]
+            homes = list(map(self.side, candidates))
+            if len(homes) > 1 and len({*homes}) == 1 and not all(splits.values()):
+                homes[0] = "test" if homes[0] == "valid" else "valid"  # Each split needs a chain.
+
+            for chain, split in zip(candidates, homes, strict=True):
                 tied = self.tied(chain) if holds_out or not longer else set(chain)
+                if not tied or _question(chain).lower() in asked:
+                    continue
                 # The PLM is taught only the facts of some chain, so a tied fact needs a question.
-                added = [chain, *((fact,) for fact in sorted(tied - held - {*chain}))]
-                cost = Counter(fact.relation for fact in tied - held)
-                fits = len(splits[split]) + len(added) <= most[split] * (2 / 3 if longer else 1)
-                is_new = _question(chain).lower() not in asked
-                if tied and fits and is_new and (cost <= room if holds_out else not added[1:]):
-                    asked |= {_question(own).lower() for own in added}
+                added = [chain, *((fact,) for fact in sorted(tied - used - {*chain}))]
+                cost = Counter(fact.relation for fact in tied - used)
+                fits = len(splits[split]) + len(added) <= most[split] * share
+                can_be_spared = cost <= room if holds_out else len(added) == 1
+                if fits and can_be_spared:
+                    asked |= {_question(walk).lower() for walk in added}
                     splits[split] += added
-                    held, room = held | tied, room - cost
-        held = held if holds_out else set()
-        train = [c for c in spared if held.isdisjoint(c)]
-        others = self.chains(without=held) if held else self.every
-        train += [chain for chain in others if self.side(chain) == "train"]
-        covered = _features(*(train := train[: SIZES["train"]]))
-        kept = {s: [c for c in own if _features(c) <= covered] for s, own in splits.items()}
-        return {"train": train, **kept}, held
+                    used |= tied
+                    room -= cost
+        return splits, used
 
 
 def dataset_rows(facts: list[Triple], hops: int, seed: int) -> dict[str, list[dict[str, Any]]]:
@@ -143,10 +176,12 @@ def dataset_rows(facts: list[Triple], hops: int, seed: int) -> dict[str, list[di
             f"{len(facts)} facts give too few questions. Each split needs one, and training needs "
             f"each relation that test has. No question may have over {_MOST_ANSWERS} answers."
         )
-    train, used = splits["train"], {f for own in splits.values() for chain in own for f in chain}
+    train = splits["train"]
+    used = {fact for chains in splits.values() for chain in chains for fact in chain}
     unused = [(f,) for f in facts if f not in used and f not in held and table.answers((f,))]
     splits["train"] = (train + unused)[:_MOST_TRAINING]
-    if left_out := len(facts) - len(used) - (len(splits["train"]) - len(train)):
+    left_out = len(facts) - len(used) - (len(splits["train"]) - len(train))
+    if left_out:
         warn(f"{left_out:,} facts are in no question, so the PLM will not learn them")
     how = "use only held-out facts" if held else "are new, but training chains may use their facts"
     tell(f"{len(facts):,} different facts. Valid and test chains {how}. {_ADVICE}")
@@ -159,10 +194,11 @@ def dataset_rows(facts: list[Triple], hops: int, seed: int) -> dict[str, list[di
         question = _question(chain) if at_home else f"Which is {describe(chain)}?"
         if split == "train" and not at_home:
             question = _rephrased(chain, seed)[phrasing - 1]
-        answer, *more = answers = table.answers(chain)
-        return {"question": question, "answer": answers if more else answer, "facts": chain}
+        answers = table.answers(chain)
+        answer = answers if len(answers) > 1 else answers[0]
+        return {"question": question, "answer": answer, "facts": chain}
 
-    rows = {split: [record(chain, split) for chain in own] for split, own in splits.items()}
+    rows = {split: [record(chain, split) for chain in splits[split]] for split in splits}
     spare = [*product((1, 2, 3, 4), train)][: max(SIZES["train"] - len(rows["train"]), 0)]
     rows["train"] += [record(chain, "train", phrasing) for phrasing, chain in spare]
     return rows

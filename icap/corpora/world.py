@@ -14,7 +14,9 @@ Mallow Nettle Otter Pebble Quince Russet Sorrel Thistle Umber Velvet Wicker Yarr
 SECOND = """Applewhistle Bogglewick Crumblemoor Dozeley Elderpuff Fiddlefen Glimmerdale Hushwater
 Inchmallow Jumbleby Kettlebrook Lanternfall Mumblemere Nibblenook Oddhollow Puddlegate Quillmarsh
 Rumblewood Snugharrow Tumbledown Underbough Vapourvale Wobbleton Yawnford"""
-PEOPLE, FILMS, CITIES = 300, 200, 30
+PEOPLE = 300
+FILMS = 200
+CITIES = 30
 HELD_OUT = 0.3
 SIZES = {"train": 3000, "valid": 200, "test": 400}
 Walk = tuple[Triple, ...]  # Each fact's object is the next fact's subject.
@@ -23,7 +25,9 @@ Walk = tuple[Triple, ...]  # Each fact's object is the next fact's subject.
 def _facts(rng: random.Random) -> list[Triple]:
     names = [" ".join(words) for words in product(FIRST.split(), SECOND.split())]
     rng.shuffle(names)
-    people, films, cities = names[:PEOPLE], names[PEOPLE : PEOPLE + FILMS], names[-CITIES:]
+    people = names[:PEOPLE]
+    films = names[PEOPLE : PEOPLE + FILMS]
+    cities = names[-CITIES:]
     facts = []
     for person in people:
         father, spouse = rng.sample([other for other in people if other != person], 2)
@@ -80,4 +84,4 @@ def build_world(seed: int) -> Splits:
         "valid": held_out[: SIZES["valid"]],
         "test": held_out[SIZES["valid"] :][: SIZES["test"]],
     }
-    return {split: list(map(_example, own)) for split, own in chains.items()}
+    return {split: list(map(_example, chains[split])) for split in chains}

@@ -1,7 +1,4 @@
-"""Our additions to the paper. A stage builds the paper's training, and `adapt` adds to it.
-
-Importing this package also registers the methods `pointer` and `balanced`, and the `-reask` rows.
-"""
+"""Our additions to the paper. A stage builds the paper's training, and `adapt` adds to it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,41 +7,74 @@ from functools import partial
 import data
 from data import Dataset, Pair
 from icap.checkpoints import Training
-from icap.extras import reasking as reasking
-from icap.extras.citing import CitingReader, cited
-from icap.extras.enhancing import FillerTuning, ScatterTuning
+from icap.extras.citing import answer_after_citing as answer_after_citing
+from icap.extras.citing import cited
+from icap.extras.enhancing import Filler, Scattering
 from icap.extras.noise import Balanced, balance, hide_context, swap_names
 from icap.extras.pointer import Pointer
-from icap.parts import Parts
-from icap.rows import WITHOUT_RECALL, Row
-from icap.settings import SUBJECT_FIRST, Settings
+from icap.extras.reasking import REASK
+from icap.rows import KINDS, WITHOUT_RECALL, Row
+from icap.settings import SCRATCH, SUBJECT_FIRST, Settings
+from prompter import METHODS, Method
+
+# These are all of our methods and kinds of row. They join the paper's as soon as this package is
+# imported, so that a script finds METHODS["pointer"] without having to call anything first.
+METHODS.update(pointer=Pointer, balanced=Balanced)
+KINDS.update(reask=REASK)
 
 
-def adapt(training: Training, parts: Parts, dataset: Dataset) -> Training:
+def adapt(training: Training, dataset: Dataset) -> Training:
     """Add whatever the settings ask for. Under the `paper` preset, that is nothing."""
-    settings, name, method = parts.settings, training.name, training.method
-    if name == "enhance":
-        noisy = ScatterTuning if settings.scatter else FillerTuning if settings.filler else None
-        return replace(training, method=noisy(parts, dataset)) if noisy else training
+    if training.name == "enhance":
+        return _adapt_enhancement(training, dataset)
+    if answers(training.name):
+        return _adapt_reader(training, dataset)
+    return _adapt_method(training, dataset)
 
-    # The oracle and the pointer never run the PLM in training, so any question will do for them.
-    extra, pairs = dataset.extra, training.pairs
-    if name == "oracle":
-        pairs = pairs + data.reader_pairs(extra, [example.facts for example in extra])
-    elif isinstance(method, Pointer):
-        pairs = pairs + data.step_pairs(extra)
-    training = replace(training, pairs=pairs)
-    if settings.cite and answers(name):
-        pairs = cited(pairs, dataset.splits["train"] + extra)
+
+def _adapt_enhancement(training: Training, dataset: Dataset) -> Training:
+    method = training.method
+    if method.settings.scatter:
+        if method.settings.plm != SCRATCH:  # The decoder learns as fast without the encoder.
+            method.plm.encoder.requires_grad_(False)
+        return replace(training, noise=Scattering(method, dataset))
+    if method.settings.filler:
+        return replace(training, noise=Filler(method, dataset))
+    return training
+
+
+def _adapt_method(training: Training, dataset: Dataset) -> Training:
+    method = training.method
+    if isinstance(method, Pointer):  # It never runs the PLM in training, so any question will do.
+        method.learn_triples([*dataset.splits["train"], *dataset.splits["valid"], *dataset.extra])
+        training = replace(training, pairs=training.pairs + data.step_pairs(dataset.extra))
+    if method.settings.swap_names:
+        training = swap_names(training, dataset)
+    if _hides_context(type(method), method.settings):
+        training = replace(training, noise=partial(hide_context, method.tokenizer))
+    if isinstance(method, Balanced):
+        training = balance(training, dataset)
+    return training
+
+
+def _adapt_reader(training: Training, dataset: Dataset) -> Training:
+    settings = training.method.settings
+    if training.name == "oracle":  # It reads gold chains, so any question will do.
+        extra = data.reader_pairs(dataset.extra, [example.facts for example in dataset.extra])
+        training = replace(training, pairs=training.pairs + extra)
+    if settings.cite:
+        pairs = cited(training.pairs, dataset.splits["train"] + dataset.extra)
         valid = cited(training.valid, dataset.splits["valid"])
-        training = replace(training, method=CitingReader(parts), pairs=pairs, valid=valid)
+        training = replace(training, pairs=pairs, valid=valid)
     if settings.swap_names:
         training = swap_names(training, dataset)
-    if answers(name) and dataset.relations and not dataset.template.pattern.startswith("{object}"):
+    if dataset.relations and not dataset.template.pattern.startswith("{object}"):
         training = replace(training, pairs=spaced(training.pairs), valid=spaced(training.valid))
-    if settings.hide_context and method.has_prompter and not isinstance(method, Pointer):
-        training = replace(training, noise=partial(hide_context, parts.tokenizer))
-    return balance(training, dataset) if isinstance(method, Balanced) else training
+    return training
+
+
+def _hides_context(method: type[Method], settings: Settings) -> bool:
+    return settings.hide_context and method.has_prompter and not issubclass(method, Pointer)
 
 
 def spaced(pairs: Sequence[Pair]) -> list[Pair]:
@@ -59,18 +89,20 @@ def answers(training: str) -> bool:
 
 def additions(settings: Settings, rows: Sequence[Row], has_triples: bool = True) -> list[str]:
     """Name the additions that a run with these settings and rows has."""
-    families = {row.family for row in rows}
+    methods = [row.method for row in rows if row.family in METHODS]
+    has_prompter = any(method.has_prompter for method in methods)
     used = {
         "subject-first wording": settings.template == SUBJECT_FIRST and has_triples,
         "scattering": settings.enhances and settings.scatter,
         "filler": settings.enhances and settings.filler and not settings.scatter,
         "list items": settings.enhances and settings.mask == "items",
-        "hiding the context": settings.hide_context and families & {"icap", "balanced"},
+        "hiding the context": any(_hides_context(method, settings) for method in methods),
+        "copied embeddings": settings.copies_embeddings and has_prompter,
         "swapped names": settings.swap_names and has_triples,
         "extra questions": settings.extra_questions,
         "citing": settings.cite,
-        "balancing": "balanced" in families,
-        "the pointer": "pointer" in families,
+        "balancing": any(issubclass(method, Balanced) for method in methods),
+        "the pointer": any(issubclass(method, Pointer) for method in methods),
         "re-asking": any(row.kind == "reask" for row in rows),
     }
     return [name for name, on in used.items() if on]

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 
 from data import Context, Example, Pair
-from icap.text import JOINER
-from prompter import FineTuning
+from icap.single_pass import JOINER
+from prompter import Method
 
 
 def citation_of(example: Example) -> str:
@@ -16,17 +16,19 @@ def citation_of(example: Example) -> str:
 
     The result is empty unless the answer is one of the names that the chain starts from.
     """
-    question, answer = example.question, example.answer
+    answer = example.answer
     objects = {subject.lower(): object_ for subject, _, object_ in example.triples}
     if answer.lower() not in objects or answer in objects.values():
         return ""
     end = objects.pop(answer.lower())
-    later = [subject for subject in objects if subject not in question.lower()]
+    later = [subject for subject in objects if subject not in example.question.lower()]
     # The match is fuzzy, because two facts may spell the same name differently.
-    while found := get_close_matches(end.lower(), later, 1, 0.5):
-        later.remove(found[0])
-        end = objects[found[0]]
-    return "" if JOINER in end else end
+    while True:
+        matches = get_close_matches(end.lower(), later, 1, 0.5)
+        if not matches:
+            return "" if JOINER in end else end
+        later.remove(matches[0])
+        end = objects[matches[0]]
 
 
 def cited(pairs: Sequence[Pair], examples: list[Example]) -> list[Pair]:
@@ -40,13 +42,17 @@ def cited(pairs: Sequence[Pair], examples: list[Example]) -> list[Pair]:
     return changed
 
 
-class CitingReader(FineTuning):
-    """A reader that has learnt to cite. It says only the answer, unless it is asked to `cite`."""
+def cite(reader: Method, contexts: list[Context], limit: int) -> list[tuple[str, str]]:
+    """For each context, return the reader's citation, which may be empty, and its answer."""
+    readings = []
+    for text, _ in reader.say(contexts, 2 * limit):
+        first, joiner, rest = text.partition(JOINER)
+        readings.append((first, rest) if joiner else ("", first))
+    return readings
 
-    def cite(self, contexts: list[Context], limit: int) -> list[tuple[str, str]]:
-        """For each context, return the citation, which may be empty, and the answer."""
-        said = (text.partition(JOINER) for text, _ in super().say(contexts, 2 * limit))
-        return [(first, rest) if joiner else ("", first) for first, joiner, rest in said]
 
-    def say(self, contexts: list[Context], limit: int) -> list[tuple[str, float]]:
-        return [(answer, 0.0) for _, answer in self.cite(contexts, limit)]
+def answer_after_citing(
+    reader: Method, contexts: list[Context], limit: int
+) -> list[tuple[str, float]]:
+    """This is `reader.say` with the citations left out."""
+    return [(answer, 0.0) for _, answer in cite(reader, contexts, limit)]

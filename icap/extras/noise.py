@@ -9,19 +9,17 @@ from itertools import accumulate, cycle, islice
 from data import Dataset, Pair, Triple
 from icap.checkpoints import Training
 from icap.tokenizer import Tokenizer
-from prompter import METHODS, ICap
+from prompter import ICap
 
 
 class Balanced(ICap):
     """iCAP in the paper's form, but trained with `balance`."""
 
 
-METHODS["balanced"] = Balanced
-
-
 def balance(training: Training, dataset: Dataset) -> Training:
     """Draw half of each batch evenly over the relations, so that iCAP asks for rare ones too."""
-    pairs, relations = training.pairs, dataset.relations
+    pairs = training.pairs
+    relations = dataset.relations
     triples = (dataset.template.parse(pair.target, relations) for pair in pairs)
     asked = [triple and triple.relation for triple in triples]
     counts = Counter(asked)
@@ -54,8 +52,10 @@ def swap_names(training: Training, dataset: Dataset) -> Training:
 
     Each use of a pair needs new names, so the whole training is returned as one long epoch.
     """
-    method, pairs = training.method, training.pairs
-    names, relations = dataset.names, dataset.relations
+    method = training.method
+    pairs = training.pairs
+    names = dataset.names
+    relations = dataset.relations
     rng = random.Random(method.settings.training_seed)
     triple_of = cache(lambda fact: dataset.template.parse(fact, relations))
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from data import Cloze, Context, Pair, Triple
+from data import Cloze, Context, Example, Pair, Triple
 from icap.fast_ops import send
 from icap.parts import Parts
 from icap.tokenizer import WORD, Tokenizer
-from prompter import METHODS, Method
+from prompter import Method
 
 _LONGEST_SPAN = 25  # A subject has at most this many words and signs.
 
@@ -23,15 +23,25 @@ class Pointer(Method):
     In training it is told the relation and the subject, so its training never runs the PLM.
     """
 
-    has_prompter = has_stopper = True
+    has_prompter = True
+    has_stopper = True
     has_single_pass = False
+    recipe_name = "pointer"
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self.prompter, self.prompter_tokenizer = parts.load_prompter()
-        self.relations, d = list(parts.relations), self.prompter.config.width
-        self.relation, self.stopper = nn.Linear(d, len(self.relations)), nn.Linear(d, 2)
-        self.ends, self.template = nn.Linear(d, 2), parts.template
+        self.relations = list(parts.relations)
+        self.template = parts.template
+        self.triples: dict[str, Triple] = {}
+        d = self.prompter.config.width
+        self.relation = nn.Linear(d, len(self.relations))
+        self.stopper = nn.Linear(d, 2)
+        self.ends = nn.Linear(d, 2)
+
+    def learn_triples(self, examples: list[Example]) -> None:
+        """Note each fact's true triple, for the labels. A fact's text can be read in two ways."""
+        self.triples = {self.template.text(t): t for example in examples for t in example.triples}
 
     def scores(self, contexts: list[Context]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Score the relations [B, R], the subject's first and last token [B, T], and stopping."""
@@ -46,8 +56,8 @@ class Pointer(Method):
 
     def forward(self, pairs: list[Pair]) -> tuple[Tensor, Tensor, Tensor]:
         labels = []
-        for context, target, last, _ in pairs:
-            triple = self.template.parse(target, self.relations)
+        for context, target, last, *_ in pairs:
+            triple = self.triples.get(target) or self.template.parse(target, self.relations)
             assert triple, "the pointer learns only from triples"
             span = mention(self.prompter_tokenizer, triple.subject, context)
             labels.append((self.relations.index(triple.relation), *span, last))
@@ -60,7 +70,8 @@ class Pointer(Method):
     @torch.no_grad()
     def point(self, contexts: list[Context]) -> list[tuple[Cloze, float]]:
         """For each context, return the cloze and the probability that the chain is over."""
-        written, scores = [], (score.float().cpu() for score in self.scores(contexts))
+        scores = [score.float().cpu() for score in self.scores(contexts)]
+        written = []
         for context, relation, first, last, stop in zip(contexts, *scores, strict=True):
             subject = best_span(self.prompter_tokenizer, context, first.tolist(), last.tolist())
             cloze = self.template.cloze(Triple(subject, self.relations[relation.argmax()], ""))
@@ -69,8 +80,8 @@ class Pointer(Method):
 
     def say(self, contexts: list[Context], limit: int) -> list[tuple[str, float]]:
         clozes, stops = zip(*self.point(contexts), strict=True)
-        said = super().say([(cloze,) for cloze in clozes], limit)
-        return [(fact, stop) for (fact, _), stop in zip(said, stops, strict=True)]
+        outputs = super().say([(cloze,) for cloze in clozes], limit)
+        return [(fact, stop) for (fact, _), stop in zip(outputs, stops, strict=True)]
 
     def shown(self, contexts: list[Context]) -> list[Context]:
         return [(cloze,) for cloze, _ in self.point(contexts)]
@@ -78,9 +89,6 @@ class Pointer(Method):
     def fits(self, context: Context) -> bool:
         length = len(self.prompter_tokenizer.join(context))
         return super().fits(context) and length <= self.prompter.config.positions
-
-
-METHODS["pointer"] = Pointer
 
 
 class _Located(NamedTuple):
@@ -92,12 +100,13 @@ class _Located(NamedTuple):
 
 def _locate(tokenizer: Tokenizer, context: Context) -> list[_Located]:
     """Find the tokens of each word or sign of the context in `join(context)`."""
-    located, start = [], 1
+    located = []
+    start = 1  # This is the index of the part's first token, after <s>.
     for part, text in enumerate(map(str, context)):
         pieces = regex.findall(WORD, text)
-        for word, (_, own) in zip(pieces, tokenizer.words(text, WORD), strict=True):
-            last = start + own.stop - 1  # A sign may lie inside the token before it.
-            located.append(_Located(word, part, min(start + own.start, last), last))
+        for word, (_, span) in zip(pieces, tokenizer.words(text, WORD), strict=True):
+            last = start + span.stop - 1  # A sign may lie inside the token before it.
+            located.append(_Located(word, part, min(start + span.start, last), last))
         start += len(tokenizer.encode(text)) + len(tokenizer.separator)
     return located
 

@@ -1,236 +1,183 @@
-"""Means over runs, and paired differences between the rows of a run and between runs."""
+"""`evaluate.py BASE OTHER … --compare`: what differs from the base, and what that did."""
 
-import hashlib
 import json
-from collections.abc import Iterable, Sequence
-from statistics import mean, stdev
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from icap.errors import UserError, tell, warn
-from icap.report import results
-from icap.report.results import COLUMNS, Results, Scored, by_metric, margin, means, percent
-from icap.rows import Row
-from icap.runs.changes import edited
+from icap.markdown import Table, markdown
+from icap.report import pooling, results
+from icap.report.intervals import percent
+from icap.report.sides import Side
+from icap.runs import source, variants
 from icap.runs.folder import Run
-from icap.text import markdown
 
-Pooled = dict[Row, dict[str, dict[object, float]]]  # row -> metric -> question -> score
-_HEADINGS = ["difference", "95% interval", "wins", "losses"]
-NOTE = (
-    "A win is a question with a higher score, and a loss one with a lower. An interval covers the "
-    "draw of test questions, not the luck of training: repeat a run with --train-seed to see that."
-)
+_MOST_DIFF_LINES = 200
+Naming = Callable[[str | Path], str]  # how to show a path. A shared page hides its folders.
 
 
-def difference(gaps: Sequence[float]) -> dict[str, float]:
-    """Return the mean of paired differences and its 95% interval in percent, wins and losses.
+class Section(NamedTuple):
+    """All that is said about one side."""
 
-    One win and one loss are added for the interval (Bonett and Price, 2012), so that a few
-    disagreements do not come out as certain.
-    """
-    centre, half = percent([*gaps, 1, -1]), margin([*gaps, 1, -1])
-    ends = {"low": max(centre - half, -100), "high": min(centre + half, 100)}
-    counts = {"wins": sum(gap > 1e-9 for gap in gaps), "losses": sum(gap < -1e-9 for gap in gaps)}
-    return {"difference": percent(gaps), **ends, **counts}
-
-
-def _pool(runs: list[Scored]) -> Pooled:
-    """Pool the scores that all the runs have. A shared question counts once, by its mean."""
-    pooled: Pooled = {}
-    for row in runs[0].scores:
-        each = [by_metric(own.scores.get(row, [])) for own in runs]
-        for metric in (metric for metric in each[0] if all(metric in own for own in each)):
-            seen: dict[object, list[float]] = {}
-            for own, scores in zip(runs, each, strict=True):
-                for i, score in enumerate(scores[metric]):
-                    seen.setdefault((own.run.checksums["test"], i), []).append(score)
-            pooled.setdefault(row, {})[metric] = {key: mean(v) for key, v in seen.items()}
-    return pooled
-
-
-def _minus(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, dict[str, float]]:
-    shared = [metric for metric in ours if metric in theirs]
-    return {m: difference([ours[m][q] - theirs[m][q] for q in ours[m]]) for m in shared}
-
-
-def headline(available: Any) -> list[str]:
-    """Choose the metrics for a table of differences: one for recall, and one for the answer."""
-    recall = [metric for metric in ("evi_r_star", "ans_r") if metric in available][:1]
-    return recall + ["em"] * ("em" in available)
-
-
-def _cells(found: dict[str, float]) -> list[str]:
-    interval = f"{found['low']:+.1f} to {found['high']:+.1f}"
-    return [f"{found['difference']:+.1f}", interval, str(found["wins"]), str(found["losses"])]
-
-
-def _changed(run: Run, other: Run) -> dict[str, list[Any]]:
-    """Return what differs, by flag. The training seed is left out."""
-    found = run.differences(other, ["train-seed"])
-    return {key if key.endswith(" data") else f"--{key}": both for key, both in found.items()}
-
-
-def _unlike(run: Run, other: Run) -> set[str]:
-    return {*_changed(run, other), *edited(run.source, other.source)}
-
-
-def _combine(each: list[Scored]) -> Results:
-    """Return the mean and the standard deviation of the scores that all the runs have."""
-    runs, every = [own.run for own in each], list(map(results.results, each))
-    if len(datasets := {run.settings.dataset for run in runs}) > 1:
-        raise UserError(f"these runs are on different datasets: {', '.join(sorted(datasets))}")
-    if found := {what for run in runs for what in _unlike(runs[0], run)} - {"--seed"}:
-        warn(f"averaging runs that differ in {', '.join(sorted(found))}. Did you want --compare?")
-    elif len({(run.settings.seed, run.settings.training_seed) for run in runs}) < len(runs):
-        warn("averaging the same run twice, which hides the spread. Did you want --compare?")
-    combined: Results = {"runs": len(runs), "rows": {}, "std": {}, "parameters": {}}
-    for row in dict.fromkeys(row for result in every for row in result["rows"]):
-        scores = [result["rows"].get(row, {}) for result in every]
-        if values := {m: [s[m] for s in scores] for m in scores[0] if all(m in s for s in scores)}:
-            combined["rows"][row] = {metric: mean(own) for metric, own in values.items()}
-            combined["std"][row] = {metric: stdev(own) for metric, own in values.items()}
-            combined["parameters"][row] = every[0]["parameters"][row]
-        else:
-            tell(f"{row} is left out: not every run has it")
-    for key in ("knowledge", "extra_questions"):
-        if all(key in result for result in every):
-            combined[key] = mean(result[key] for result in every)
-    return combined | {"additions": [*dict.fromkeys(n for own in every for n in own["additions"])]}
-
-
-def averaged(each: list[Scored], against: str | None, as_json: bool) -> str:
-    """Return what `evaluate.py RUN …` prints. `against` is a row to subtract from the others."""
-    result = _combine(each) if each[1:] else results.results(each[0])
-    text = results.table(result)
-    if against:
-        if against not in (scores := _pool(each)):
-            raise UserError(f"the table has no row {against}. Choose from: {', '.join(scores)}.")
-        base = scores.pop(Row(against))
-        result["against"] = {row: _minus(own, base) for row, own in scores.items()}
-        lines = [[f"minus {against}", "metric", *_HEADINGS]]
-        for row, own in result["against"].items():
-            lines += [[row, COLUMNS[metric], *_cells(own[metric])] for metric in headline(own)]
-        text += f"\n\n{markdown(lines)}\n\n{NOTE}"
-    return json.dumps(result) if as_json else text
-
-
-def _methods(rows: Iterable[Row]) -> list[str]:
-    """List the methods that recall for these rows, with iCAP first."""
-    names = dict.fromkeys(row.training for row in rows if row.recalls and row != "unprompted")
-    return sorted(names, key=lambda name: name != "icap")
-
-
-def history(run: Run) -> list[str]:
-    """Say which of a run's trainings came from another run, or from before an edit."""
-    lines = [f"{run.path} borrowed {', '.join(run.borrowed)} with --from."] * bool(run.borrowed)
-    for name, files in run.predates.items():
-        how = "copied from" if name in run.borrowed else "trained"
-        lines.append(f"In {run.path}, {name} was {how} before the edit to {', '.join(files)}.")
-    return lines
+    heading: str
+    table: Table
+    notes: list[str]
+    diff: list[str]
 
 
 def spelt(value: object) -> str:
     return " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 
 
-class Side:
-    """One side of a comparison: runs that differ only in --train-seed. The base is a side too."""
-
-    def __init__(self, each: list[Scored], base: "Side | None" = None) -> None:
-        base, self.each, self.run = base or self, each, each[0].run
-        self.scores, self.paths = _pool(self.each), [str(own.run.path) for own in self.each]
-        self.seeds = sorted(own.run.settings.training_seed for own in self.each)
-        plms = (path for own in each for path in own.run.path.glob("plm/model.safetensors"))
-        self.plms = {hashlib.sha256(path.read_bytes()).digest() for path in plms}
-        self.changed = _changed(base.run, self.run)
-        self.code_changed = edited(base.run.source, self.run.source)
-        if base.seeds != self.seeds:
-            self.changed["--train-seed"] = [s if s[1:] else s[0] for s in (base.seeds, self.seeds)]
-        known = _methods(base.scores)
-        if new := [name for name in _methods(self.scores) if name not in known]:
-            self.changed["--method"] = [known[:1], new]
-        # Each row is paired with the base's row of the same name. A method that the base lacks is
-        # paired with the base's first: `mine` with `icap`, and `mine-stopper` with `icap-stopper`.
-        self.partners = {row: row for row in self.scores if row in base.scores}
-        for row in (row for row in self.scores if known and row.training in new):
-            same_kind = Row(f"{known[0]}-{row.kind}")
-            self.partners[row] = same_kind if same_kind in base.scores else Row(known[0])
-        self.rows = {}
-        for row, other in self.partners.items():
-            name = row if row == other else f"{row} - {other}"
-            self.rows[name] = _minus(self.scores[row], base.scores[other])
-        moved = {n for n, own in self.rows.items() for d in own.values() if d["wins"] + d["losses"]}
-        self.equal = [row for row in self.rows if row in base.scores and row not in moved]
-
-    def __str__(self) -> str:
-        return " + ".join(self.paths)
-
-    def figures(self, row: Row, metric: str) -> tuple[list[float], list[float]]:
-        """Return each question's pooled score, and each training seed's mean."""
-        by_seed = [means(own.scores[row])[metric] for own in self.each]
-        return list(self.scores[row][metric].values()), by_seed
+def name_of(side: Side, show: Naming = str) -> str:
+    return " + ".join(show(scored.run.path) for scored in side.runs)
 
 
-def sides(each: list[Scored]) -> list[Side]:
-    """Group the runs into the sides of a comparison. The first side is the base."""
+def history(run: Run, show: Naming = str) -> list[str]:
+    """Say what a run copied from its base, and what it trained before an edit."""
+    sentences = []
+    if run.borrowed:
+        *others, last = [_training_in_words(name) for name in run.borrowed]
+        copied = f"{', '.join(others)} and {last}" if others else last
+        sentence = f"{show(run.path)} copied {copied} from {show(run.base or 'its base')}"
+        edits = sorted({file for name in run.borrowed for file in run.predates.get(name, ())})
+        if edits:
+            sentence += f", so the edit to {source.in_words(edits)} had no part in that training"
+        sentences.append(f"{sentence}.")
+    older = {name: files for name, files in run.predates.items() if name not in run.borrowed}
+    if older:
+        sentences.append(f"{results.trained_before(older)}, in {show(run.path)}.")
+    return sentences
 
-    def repeats(one: Scored, other: Scored) -> bool:
-        ours, theirs = ([(r, *means(s)) for r, s in own.scores.items()] for own in (one, other))
-        same_seed = one.run.settings.training_seed == other.run.settings.training_seed
-        return ours == theirs and not same_seed and not _unlike(one.run, other.run)
 
-    groups: list[list[Scored]] = []
-    for own in each:
-        if own.run.checksums["test"] != each[0].run.checksums["test"]:
-            raise UserError(
-                f"{each[0].run.path} and {own.run.path} have different test questions, so they "
-                "cannot be paired. To repeat a run on the same data, use --train-seed, not --seed."
+def _training_in_words(name: str) -> str:
+    return {"enhance": "the PLM", "oracle": "the oracle"}.get(name, name)
+
+
+def section(side: Side, show: Naming = str) -> Section:
+    changes = []
+    for flag, values in side.changed.items():
+        is_a_path = flag in ("--plm", "--reader", "--prompter")
+        old, new = map(show if is_a_path else spelt, values)
+        changes.append(f"{flag} {old} → {new}")
+    if side.code_changed:
+        changes.append(f"edited {source.in_words(side.code_changed)}")
+    if side.hardware_changed():
+        changes.append("other hardware")
+    if side.plms != side.base.plms:
+        changes.append("another PLM")
+    heading = f"{name_of(side, show)}: {'; '.join(changes) or 'the same settings and source'}"
+    notes = [*_why(side), *_about_rows(side), *history(side.run, show)]
+    return Section(heading, _table(side), notes, _diff(side))
+
+
+def _table(side: Side) -> Table:
+    lines = [["row", "metric", "base", "this", *pooling.HEADINGS]]
+    for row, partner in side.partners.items():
+        if side.is_equal(row):
+            continue
+        paired = side.paired[row]
+        moved = [metric for metric, d in paired.items() if d["wins"] or d["losses"]]
+        metrics = results.headline(paired)
+        if not {*metrics} & {*moved}:  # Show what did change, such as the stop accuracy.
+            metrics += moved
+        for metric in metrics:
+            theirs = percent(side.base.by_question(partner, metric))
+            ours = percent(side.by_question(row, metric))
+            figures = [f"{theirs:.1f}", f"{ours:.1f}", *pooling.cells(paired[metric])]
+            lines.append([side.label(row), results.heading(metric), *figures])
+    return lines
+
+
+def _why(side: Side) -> list[str]:
+    """Warn of the wrong conclusions that a difference, or the lack of one, invites."""
+    notes = []
+    hardware = side.hardware_changed()
+    if hardware:
+        notes.append("The base was trained on {}, and this on {}.".format(*hardware))
+    if not side.code_changed and side.changed.keys() <= {"--train-seed"}:
+        if hardware or side.changed:
+            what = "training seed" if side.changed else "hardware"
+            also = ", and the hardware" if hardware and side.changed else ""
+            notes.append(f"Only the {what} differs{also}. Any difference is the luck of training.")
+        elif not all(map(side.is_equal, side.partners)):
+            notes.append(
+                "Nothing that the runs record differs, so this may be the luck of training."
             )
-        if not own.run.source:
-            warn(f"{own.run.path} is of an older format, so edits to the code cannot be listed")
-        if group := next((g for g in groups if all(repeats(other, own) for other in g)), None):
-            group.append(own)
-        else:
-            groups.append([own])
-    # If only the seeds differ, the seeds are what is compared.
-    first, *others = groups if groups[1:] else [[own] for own in each]
-    base = Side(first)
-    return [base, *(Side(group, base) for group in others)]
+    if _edit_changed_nothing(side):
+        notes.append(variants.NOTHING_CHANGED)
+    return notes
 
 
-def section(side: Side, base: Side) -> tuple[str, list[list[str]], list[str]]:
-    """Return the heading, the table and the notes that compare one side with the base."""
-    what = [f"{flag} {spelt(old)} → {spelt(new)}" for flag, (old, new) in side.changed.items()]
-    what += [f"edited {name}" for name in side.code_changed]
-    what += ["another PLM"] * (side.plms != base.plms)
-    lines, notes = [["row", "metric", "base", "this", *_HEADINGS]], list[str]()
-    for (name, own), (row, other) in zip(side.rows.items(), side.partners.items(), strict=True):
-        for metric in headline(own) if row not in side.equal else ():
-            scores, seeds = zip(base.figures(other, metric), side.figures(row, metric), strict=True)
-            figures = (f"{percent(values):.1f}" for values in scores)
-            lines.append([name, COLUMNS[metric], *figures, *_cells(own[metric])])
-            if (base.each[1:] or side.each[1:]) and row != "unprompted" and not notes:
-                old, new = (", ".join(f"{value:.1f}" for value in values) for values in seeds)
-                notes.append(f"{COLUMNS[metric]} of {name} by seed: {old} in the base, {new} here.")
-    if side.equal:
-        notes.append(f"Equal scores on every question: {', '.join(side.equal)}.")
-    if lone := sorted({*side.scores, *base.scores} - {*side.partners, *side.partners.values()}):
-        notes.append(f"Only on one side: {', '.join(lone)}.")
-    notes += history(base.run) + history(side.run)
-    return f"{side}: {'; '.join(what) or 'the same'}", lines, notes
+def _edit_changed_nothing(side: Side) -> bool:
+    return all(
+        any(variants.edit_changed_nothing(base.run, scored.run) for base in side.base.runs)
+        for scored in side.runs
+    )
 
 
-def compared(each: list[Scored], as_json: bool) -> str:
-    """Return what `evaluate.py BASE OTHER … --compare` prints. docs/formats.md lists the keys."""
-    base, *others = sides(each)
-    if as_json:
-        pooled: Any = [{"pooled": side.paths} if side.each[1:] else {} for side in (base, *others)]
-        for side, own in zip(others, pooled[1:], strict=True):
-            own |= {"path": side.paths[0], "changed": side.changed, "rows": side.rows}
-            own |= {"code_changed": side.code_changed, "predates": side.run.predates}
-            own["other_plm"] = side.plms != base.plms
-        return json.dumps({"base": base.paths[0], **pooled[0], "others": pooled[1:]})
-    blocks = [f"Base: {base}"]
-    for heading, lines, notes in (section(side, base) for side in others):
-        blocks += [heading, markdown(lines) if lines[1:] else "", "\n".join(notes)]
-    return "\n\n".join(filter(None, [*blocks, NOTE]))
+def _about_rows(side: Side) -> list[str]:
+    base = side.base
+    notes = []
+    moved = [row for row in side.partners if not side.is_equal(row) and row != "unprompted"]
+    if moved and len(base.runs) + len(side.runs) > 2:
+        row = moved[0]
+        for metric in results.headline(side.paired[row])[:1]:
+            theirs = ", ".join(f"{score:.1f}" for score in base.by_seed(side.partners[row], metric))
+            ours = ", ".join(f"{score:.1f}" for score in side.by_seed(row, metric))
+            what = f"{results.heading(metric)} of {side.label(row)}"
+            notes.append(f"{what} by seed: {theirs} in the base, {ours} here.")
+    for each in (base, side):
+        methods = [row for row in each.scores if row not in ("unprompted", "oracle")]
+        copies = [row for row in methods if len(pooling.distinct(each.runs, row)) < len(each.runs)]
+        if copies:
+            notes.append(f"Copies of one training count as one seed: {', '.join(copies)}.")
+    equal = list(filter(side.is_equal, side.partners))
+    if equal:
+        notes.append(f"Equal scores on every question: {', '.join(equal)}.")
+    every_row = {row for scored in (*base.runs, *side.runs) for row in scored.scores}
+    left_out = sorted(every_row - {*side.partners, *side.partners.values()})
+    if left_out:
+        notes.append(f"Left out, as not every run has them: {', '.join(left_out)}.")
+    return notes
+
+
+def _diff(side: Side) -> list[str]:
+    lines = [line for diff in side.diffs().values() for line in diff]
+    if len(lines) <= _MOST_DIFF_LINES:
+        return lines
+    rest = f"… and {len(lines) - _MOST_DIFF_LINES:,} more lines. --json has them all."
+    return [*lines[:_MOST_DIFF_LINES], rest]
+
+
+def as_text(sides: list[Side]) -> str:
+    base, *others = sides
+    blocks = ["\n".join([f"Base: {name_of(base)}", *history(base.run)])]
+    for heading, table, notes, diff in map(section, others):
+        blocks += [heading, "\n".join(diff), markdown(table) if table[1:] else "", "\n".join(notes)]
+    return "\n\n".join(filter(None, [*blocks, pooling.NOTE]))
+
+
+def as_json(sides: list[Side]) -> str:
+    """docs/formats.md lists the keys."""
+
+    def pooled(side: Side) -> dict[str, Any]:
+        return {"pooled": [str(each.run.path) for each in side.runs]} if side.runs[1:] else {}
+
+    base, *others = sides
+    records = [
+        pooled(side)
+        | {
+            "path": str(side.run.path),
+            "changed": side.changed,
+            "code_changed": side.code_changed,
+            "diff": {name: "\n".join(lines) for name, lines in side.diffs().items()},
+            "edit_changed_nothing": _edit_changed_nothing(side),
+            "hardware": side.hardware_changed(),
+            "other_plm": side.plms != base.plms,
+            "predates": side.run.predates,
+            "rows": {side.label(row): paired for row, paired in side.paired.items()},
+        }
+        for side in others
+    ]
+    return json.dumps({"base": str(base.run.path), **pooled(base), "others": records})

@@ -1,21 +1,18 @@
-"""Tables of scores: a run's results, a file of predictions, and the overlap of the splits."""
+"""A run's scores, and their table."""
 
-import argparse
-import json
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from data import Example, Template
-from icap.corpora import load_split, take
-from icap.corpora.records import Prediction, read_predictions
+from data import Example
+from icap.corpora.records import Prediction
 from icap.errors import UserError
-from icap.extras import additions
-from icap.rows import KINDS, Row
+from icap.markdown import Table, markdown
+from icap.report.intervals import bounds, margin, percent, with_bounds
+from icap.rows import Row
+from icap.runs import source
 from icap.runs.folder import Run
-from icap.settings import AUTHORS_TEMPLATE, SUBJECT_FIRST
-from icap.text import markdown
+from prompter import Chain
 
 COLUMNS = {
     "evi_r": "Evi.R",
@@ -30,104 +27,140 @@ Results = dict[str, Any]  # docs/formats.md lists the keys.
 Scores = list[dict[str, float]]  # for each question, the metrics that apply to it
 
 
-@dataclass
+@dataclass(frozen=True)
+class Judge:
+    """The functions of `evaluate.py`. That file imports this package, so it hands them over."""
+
+    recall_chains: Callable[..., list[Chain]]
+    read_answers: Callable[..., list[str]]
+    lot_rule: Callable[[str, Sequence[str]], str]
+    score_one: Callable[[Example, Prediction], dict[str, float]]
+    evidence: Callable[[Example, Sequence[str]], list[bool]]
+
+
+@dataclass(eq=False)
 class Scored:
     """A run with each row's test predictions, and their scores."""
 
     run: Run
     predictions: dict[Row, list[Prediction]]
     scores: dict[Row, Scores]
+    _fingerprints: dict[str, str] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        for row, scores in self.scores.items():
-            for e, said, own in zip(self.run.gold, self.predictions[row], scores, strict=True):
-                if KINDS[row.kind].cut:
-                    own["stop_accuracy"] = len(e.facts) == len(said["recalled"])
-                for metric in own.keys() - {"em", "f1"} if not row.recalls else ():
-                    del own[metric]  # These rows were given their chains.
+    def fingerprint(self, training: str) -> str:
+        if training not in self._fingerprints:  # A file of weights can have gigabytes.
+            self._fingerprints[training] = self.run.fingerprint(training)
+        return self._fingerprints[training]
+
+
+def scored(run: Run, judge: Judge) -> Scored:
+    """Score each row's stored predictions, question by question."""
+    predictions = {row: run.predictions(row) for row in run.rows()}
+    scores = {}
+    for row in predictions:
+        if row.kind == "stopper":  # An older format does not say which chains ran out of steps.
+            predictions[row] = [{"stopped": True} | prediction for prediction in predictions[row]]
+        scores[row] = list(map(judge.score_one, run.gold, predictions[row]))
+        if not row.recalls:  # This row was given its chains, so only its answers count.
+            scores[row] = [{m: s[m] for m in ("em", "f1") if m in s} for s in scores[row]]
+    return Scored(run, predictions, scores)
 
 
 def by_metric(scores: Scores) -> dict[str, list[float]]:
     """For each metric, return the scores of the questions that it applies to."""
-    found = {m: [float(own[m]) for own in scores if m in own] for m in [*COLUMNS, "stop_accuracy"]}
-    return {metric: values for metric, values in found.items() if values}
-
-
-def percent(values: Sequence[float]) -> float:
-    return 100 * sum(values) / len(values)
+    metrics = dict.fromkeys([*COLUMNS, *(metric for question in scores for metric in question)])
+    values = {m: [float(question[m]) for question in scores if m in question] for m in metrics}
+    return {metric: values[metric] for metric in metrics if values[metric]}
 
 
 def means(scores: Scores) -> dict[str, float]:
     return {metric: percent(values) for metric, values in by_metric(scores).items()}
 
 
-def margin(values: Sequence[float]) -> float:
-    """Return 1.96 standard errors of the mean, in percent: half the width of a 95% interval."""
-    mean = sum(values) / len(values)
-    return 100 * 1.96 * math.sqrt(sum((value - mean) ** 2 for value in values)) / len(values)
+def heading(metric: str) -> str:
+    """A metric that a user has added to `score_one` is headed by its key."""
+    return COLUMNS.get(metric, metric)
 
 
-def bounds(values: Sequence[float]) -> list[float]:
-    """Return the ends of a 95% interval, in percent (Agresti and Coull, 1998).
-
-    Two 0s and two 1s are added first, so that 100% of a few questions does not come out as certain.
-    """
-    centre, half = percent([*values, 0, 0, 1, 1]), margin([*values, 0, 0, 1, 1])
-    return [max(centre - half, 0.0), min(centre + half, 100.0)]
+def headline(available: Collection[str]) -> list[str]:
+    """Choose the main metrics: those for recall, and one for the answer."""
+    recall = "evi_r_star" if "evi_r_star" in available else "ans_r"
+    return [metric for metric in (recall, "exact", "em") if metric in available]
 
 
 def results(scored: Scored) -> Results:
-    run, result = scored.run, Results()
-    if known := run.known():
+    run = scored.run
+    result: Results = {}
+    known = run.known()
+    if known:
         result["knowledge"] = percent(list(known.values()))
     if run.settings.extra_questions:
         result["extra_questions"] = run.settings.extra_questions
-    result["additions"] = additions(run.settings, [*scored.scores], bool(run.relations))
-    result["additions"] += run.retired
+    result["additions"] = run.additions_with(list(scored.scores)) + run.retired
+    older = {name: files for name, files in run.predates.items() if name not in run.borrowed}
+    if older:
+        result["predates"] = older
     result |= {"rows": {}, "intervals": {}, "bounds": {}, "parameters": {}}
     for row, scores in scored.scores.items():
-        values = by_metric(scores).items()
+        metrics = by_metric(scores).items()
         result["rows"][row] = {"n": len(scores)} | means(scores)
-        result["intervals"][row] = {metric: margin([*own, 0, 0, 1, 1]) for metric, own in values}
-        result["bounds"][row] = {metric: bounds(own) for metric, own in values}
+        result["intervals"][row] = {m: margin([*values, 0, 0, 1, 1]) for m, values in metrics}
+        result["bounds"][row] = {m: bounds(values) for m, values in metrics}
         result["parameters"][row] = run.trained.get(row.training, 0)
     return result
 
 
-def with_bounds(mean: float, ends: list[float]) -> str:
-    return f"{mean:.1f} ({ends[0]:.1f}-{ends[1]:.1f})"
-
-
-def cells(result: Results) -> list[list[str]]:
-    def figure(row: str, metric: str) -> str:
-        if "std" in result:
-            return f"{rows[row][metric]:.1f} ±{result['std'][row][metric]:.1f}"
-        return with_bounds(rows[row][metric], result["bounds"][row][metric])
-
+def cells(result: Results) -> Table:
     rows = result["rows"]
-    shown = [metric for metric in COLUMNS if any(metric in scores for scores in rows.values())]
-    lines = [["row", "trained", *(COLUMNS[metric] for metric in shown)]]
-    for row, scores in rows.items():
-        figures = [figure(row, metric) if metric in scores else "" for metric in shown]
-        lines.append([row, f"{result['parameters'][row]:,}", *figures])
+
+    def figure(row: str, metric: str) -> str:
+        if metric not in rows[row]:
+            return ""
+        if "std" not in result:
+            return with_bounds(rows[row][metric], result["bounds"][row][metric])
+        if result["trainings"][row] == 1:
+            return f"{rows[row][metric]:.1f}"
+        return f"{rows[row][metric]:.1f} ±{result['std'][row][metric]:.1f}"
+
+    present = [metric for scores in rows.values() for metric in scores]
+    metrics = dict.fromkeys([*(metric for metric in COLUMNS if metric in present), *present])
+    shown = [metric for metric in metrics if metric not in ("n", "stop_accuracy")]
+    lines = [["row", "trained", *map(heading, shown)]]
+    for row in rows:
+        lines.append([row, f"{result['parameters'][row]:,}", *(figure(row, m) for m in shown)])
     return lines
 
 
 def notes(result: Results) -> list[str]:
+    rows = result["rows"]
     lines = [f"Our additions to the paper: {', '.join(result['additions']) or 'none'}."]
-    if (known := result.get("knowledge")) is not None:
-        lines.append(f"Knowledge: the PLM completes {known:.1f}% of the facts exactly.")
-    if extra := result.get("extra_questions"):
-        lines.append(f"The oracle and any pointer had {extra:,} extra questions.")
-    for row, scores in result["rows"].items():
+    if "knowledge" in result:
+        lines.append(
+            f"Knowledge: the PLM completes {result['knowledge']:.1f}% of the facts exactly."
+        )
+    if "extra_questions" in result:
+        lines.append(
+            f"The oracle and any pointer had {result['extra_questions']:,} extra questions."
+        )
+    for row, scores in rows.items():
         if "stop_accuracy" in scores:
             lines.append(f"{row} ends {scores['stop_accuracy']:.1f}% of chains at the gold length.")
-    for scores in list(result["rows"].values())[:1]:
+    if "predates" in result:
+        lines.append(f"{trained_before(result['predates'])}.")
+    if rows:
         spread = "brackets hold a 95% interval"
         if "runs" in result:
             spread = f"± is the standard deviation over {result['runs']} runs"
-        lines.append(f"{scores['n']:.0f} test questions; {spread}.")
+        lines.append(f"{next(iter(rows.values()))['n']:.0f} test questions; {spread}.")
+    fewer = [f"{row} {n}" for row, n in result.get("trainings", {}).items() if n < result["runs"]]
+    if fewer:
+        lines.append(f"Copies of a training count once, which leaves: {', '.join(fewer)}.")
     return lines
+
+
+def trained_before(predates: dict[str, list[str]]) -> str:
+    files = sorted({file for files in predates.values() for file in files})
+    return f"Trained before the edit to {source.in_words(files)}: {', '.join(predates)}"
 
 
 def table(result: Results) -> str:
@@ -137,55 +170,22 @@ def table(result: Results) -> str:
 
 def showcase(run: Run, wanted: str | None = None) -> Row:
     """Choose the row to show. By default it is one with a stopper, and `unprompted` comes last."""
-    if not (rows := [row for row in run.rows() if row.recalls]):
+    rows = [row for row in run.rows() if row.recalls]
+    if not rows:
         raise UserError(f"{run.path} has recalled no chains yet. Run the recall stage first.")
     if wanted and wanted not in rows:
         raise UserError(f"{run.path} has no chains for {wanted}. Choose from: {', '.join(rows)}.")
-    return Row(wanted or min(rows, key=lambda row: (row == "unprompted", not KINDS[row.kind].cut)))
+    return Row(wanted or min(rows, key=lambda row: (row == "unprompted", row.kind != "stopper")))
 
 
 def worked_example(scored: Scored) -> str:
     """Show the first test question of more than one hop, whether it was answered right or not."""
     if not any(row.recalls for row in scored.scores):
         return ""
-    pairs = zip(scored.run.gold, scored.predictions[row := showcase(scored.run)], strict=True)
-    example, predicted = min(pairs, key=lambda pair: len(pair[0].facts) == 1)
-    lines = [example.question, *(f"  {i}. {f}" for i, f in enumerate(predicted["recalled"], 1))]
-    if "answer" in predicted:
-        lines.append(f"Answer: {predicted['answer']}  ({row}; gold: {example.answer})")
+    row = showcase(scored.run)
+    pairs = zip(scored.run.gold, scored.predictions[row], strict=True)
+    example, prediction = min(pairs, key=lambda pair: len(pair[0].facts) == 1)
+    lines = [example.question, *(f"  {i}. {f}" for i, f in enumerate(prediction["recalled"], 1))]
+    if "answer" in prediction:
+        lines.append(f"Answer: {prediction['answer']}  ({row}; gold: {example.answer})")
     return "\n".join(lines) + "\n\n"
-
-
-def _examples(args: argparse.Namespace, split: str) -> list[Example]:
-    whole = load_split(args.dataset, split, args.data_dir, args.seed)
-    return take(whole, split, args.sizes, args.seed)
-
-
-def score_file(args: argparse.Namespace, score: Callable[[Example, Prediction], Any]) -> str:
-    """Only `exact` depends on the wording. With no --template, the better of ours counts."""
-    examples = _examples(args, args.split)
-    pairs = list(zip(examples, read_predictions(args.predictions, examples), strict=True))
-    patterns = [args.template] if args.template else [AUTHORS_TEMPLATE, SUBJECT_FIRST]
-    each = ([score(e.reworded(Template(), Template(p)), own) for e, own in pairs] for p in patterns)
-    scores = max(each, key=lambda own: means(own)["exact"])
-    if args.json:
-        return json.dumps({"n": len(examples), **means(scores)})
-    figures = {COLUMNS[m]: with_bounds(percent(v), bounds(v)) for m, v in by_metric(scores).items()}
-    return markdown([["questions", *figures], [str(len(examples)), *figures.values()]])
-
-
-def overlap(args: argparse.Namespace) -> str:
-    """Count the valid and test questions by the share of their facts that training also has."""
-    seen, counts = {fact for example in _examples(args, "train") for fact in example.facts}, {}
-    lines = [["training facts", "questions", "none", "under half", "half or more", "all"]]
-    for split in ("valid", "test"):
-        shares = [sum(f in seen for f in e.facts) / len(e.facts) for e in _examples(args, split)]
-        bins = {
-            "none": shares.count(0),
-            "under_half": sum(0 < share < 0.5 for share in shares),
-            "half_or_more": sum(0.5 <= share < 1 for share in shares),
-            "all": shares.count(1),
-        }
-        counts[split] = {"n": (n := len(shares)), **bins}
-        lines.append([split, f"{n:,}", *(f"{k:,} ({k / n:.1%})" for k in bins.values())])
-    return json.dumps(counts) if args.json else markdown(lines)

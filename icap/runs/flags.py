@@ -4,7 +4,7 @@ import argparse
 import math
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from typing import Any
 from data import Template
 from icap.errors import UserError, explained
 from icap.rows import Row, method_names
-from icap.runs.changes import Values, changed, flag, flat
-from icap.settings import MICRO_BATCH, PLAIN_ENHANCEMENT, SMALL, Settings, preset
+from icap.runs.values import Values, changed, flag, flat, with_tuples
+from icap.settings import MICRO_BATCH, PLAIN_ENHANCEMENT, Settings, preset
 from prompter import METHODS
 
 STAGES = ("enhance", "prompt", "recall", "read")
@@ -41,15 +41,20 @@ def number(kind: type, least: float, below: float = math.inf) -> Callable[[str],
     return parse
 
 
-COUNT, POSITIVE, REAL = number(int, 0, 2**63), number(int, 1, 2**63), number(float, 0)
-PRESETS, DTYPES = list(MICRO_BATCH), ("float32", "bfloat16", "float16")
+COUNT = number(int, 0, 2**63)
+POSITIVE = number(int, 1, 2**63)
+REAL = number(float, 0)
+PRESETS = list(MICRO_BATCH)
+DTYPES = ("float32", "bfloat16", "float16")
 
 
 @explained()
 def parse_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
     """Add the rarer flags to the parser, and parse. Only --help-all shows those flags."""
     program, *words = sys.argv if argv is None else ["train.py", *argv]
-    command = ["python"] * program.endswith(".py") + [Path(program).name, *words]
+    command = [Path(program).name, *words]
+    if program.endswith(".py"):
+        command = ["python", program, *words]
     explain = "--help-all" in words
     parser.add_argument("--help-all", action="help", help="show every flag")
     group = parser.add_argument_group("rarer flags", _RECIPES if explain else None)
@@ -69,8 +74,9 @@ def parse_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> argp
     add("dtype", "default: suits the device", choices=DTYPES)
     add("compile", "train with torch.compile", action="store_true")
     add("checkpoint-seconds", "save this often (default: 180, or less often)", type=REAL)
-    for setting in (own for own in fields(Settings) if own.metadata):
-        add(flag(setting.name), **_parsing(setting.default, **setting.metadata))
+    for setting in fields(Settings):
+        if setting.metadata:
+            add(flag(setting.name), **_parsing(setting.default, **setting.metadata))
     for name in _trainings():
         for part, kind in (("lr", REAL), ("epochs", POSITIVE), ("batch", POSITIVE)):
             add(flag(name, part), type=kind)
@@ -102,9 +108,11 @@ def _trainings() -> list[str]:
 def _options() -> dict[str, Any]:
     """Collect the hyperparameters that the methods declare. Two methods may share one."""
     defaults: dict[str, Any] = {}
-    for name, default in (item for method in METHODS.values() for item in method.options.items()):
-        if defaults.setdefault(name, default) != default:
-            raise UserError(f"two methods give the option {name} different defaults. Rename one.")
+    for method in METHODS.values():
+        for name, default in method.options.items():
+            if name in defaults and defaults[name] != default:
+                raise UserError(f"two methods give the option {name} different defaults")
+            defaults[name] = default
     return defaults
 
 
@@ -114,36 +122,26 @@ def _complete(settings: Settings) -> Settings:
     return replace(settings, recipes=recipes, options=_options() | settings.options)
 
 
+def recipe_flags(trainings: Iterable[str]) -> list[str]:
+    return [flag(name, part) for name in trainings for part in RECIPE_PARTS]
+
+
 def given_flags(args: argparse.Namespace) -> Values:
     """Return the values of the flags that were given, of those that are about settings."""
-    known = {*flat(_complete(preset("tiny", "world"))), "max-examples"}
+    known = {*flat(_complete(preset("tiny", "world"))), "max-examples"} - {"dataset"}
     given = {flag(k): v for k, v in vars(args).items() if flag(k) in known and v is not None}
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+    return with_tuples(given)
 
 
-def settings_for(given: Values, dataset: str, base: Settings | None = None) -> Settings:
-    """Apply flags to a preset, or to the settings of the run that --from names."""
-    usual = "tiny" if dataset == "world" else "small"
-    defaults = preset(base.preset if base else given.get("preset", usual), dataset)
-    if base:
-        defaults = replace(base, recipes=defaults.recipes | base.recipes)
-    elif defaults.preset in ("small", "pointer") and "scatter" in given:
-        recipe = SMALL.recipes["enhance"] if given["scatter"] else PLAIN_ENHANCEMENT
-        defaults = replace(defaults, recipes=defaults.recipes | {"enhance": recipe})
-    # Some flags imply other values, unless those are given too.
-    implied = {} if base else {"reader": given.get("plm", defaults.plm)}
-    if "projection-std" in given:
-        implied["plain-projection"] = False
-    for name in _trainings():
-        for owner in (Row(name).family, name):  # `prefix-single` takes --prefix-lr too.
-            if flag(owner, "epochs") in given:  # The user wants that many, so no minimum holds.
-                implied[flag(name, "min-steps")] = 0
-            for part in RECIPE_PARTS:
-                if flag(owner, part) in given:
-                    implied[flag(name, part)] = given[flag(owner, part)]
+def settings_for(given: Values, dataset: str) -> Settings:
+    """Apply flags to a preset."""
+    defaults = preset(given.get("preset", "tiny" if dataset == "world" else "small"), dataset)
+    if defaults.preset in ("small", "pointer") and given.get("scatter") is False:
+        defaults = replace(defaults, recipes=defaults.recipes | {"enhance": PLAIN_ENHANCEMENT})
     # The dataset's folder may move, so only its name is recorded. Its content has checksums.
-    values = implied | given | {"dataset": Path(dataset).resolve().name}
-    if most := given.get("max-examples"):
+    values = _implied(given, defaults) | given | {"dataset": Path(dataset).resolve().name}
+    if "max-examples" in given:
+        most = given["max-examples"]
         values["sizes"] = tuple(min(n or most, most) for n in given.get("sizes", defaults.sizes))
     settings = changed(_complete(defaults), values)
 
@@ -157,11 +155,20 @@ def settings_for(given: Values, dataset: str, base: Settings | None = None) -> S
     return settings
 
 
-def as_flags(values: Values) -> str:
-    """Write values as the flags of a command line."""
-    words = []
-    for key, value in values.items():
-        words.append(f"--no-{key}" if value is False else f"--{key}")
-        if not isinstance(value, bool):
-            words += map(str, value) if isinstance(value, tuple | list) else [str(value)]
-    return shlex.join(words)
+def _implied(given: Values, defaults: Settings) -> Values:
+    """Some flags imply other values, unless those are given too."""
+    implied = {"reader": given.get("plm", defaults.plm)}
+    if "projection-std" in given:
+        implied["plain-projection"] = False
+    for name in _trainings():
+        # A training takes the flags of the recipe that it falls back on. So `prefix-single` takes
+        # --prefix-lr, and `balanced` takes --icap-lr.
+        family = Row(name).family
+        owners = [family, name] if family in defaults.recipes else ["icap", family, name]
+        for owner in owners:
+            if flag(owner, "epochs") in given:  # The user wants that many, so no minimum holds.
+                implied[flag(name, "min-steps")] = 0
+            for part in RECIPE_PARTS:
+                if flag(owner, part) in given:
+                    implied[flag(name, part)] = given[flag(owner, part)]
+    return implied

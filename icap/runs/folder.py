@@ -1,85 +1,53 @@
-"""A run folder: what it records, and how models go into it and come back out of it."""
+"""A run folder: how models and predictions go into it, and come back out of it."""
 
+import hashlib
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 
 from torch import Tensor
 
 from data import Chains, Example, Template, Triple
-from icap.corpora.records import read_predictions
+from icap import extras, hub
+from icap.corpora.records import Prediction, read_predictions
 from icap.devices import CPU, Machine, seed_everything
 from icap.errors import UserError, warn
-from icap.extras import answers
-from icap.extras.citing import CitingReader
-from icap.files import read_json, read_rows, stems, write_json, write_records
+from icap.files import read_json, read_rows, stems, write_records
 from icap.parts import Parts, build_bart, build_prompter, load_config, save_bart
 from icap.rows import WITHOUT_RECALL, Row, Scope
-from icap.runs.changes import Source, Values, differing, edited, flat, source
-from icap.runs.migrate import FORMAT, UNUSED_KEYS, migrate
-from icap.settings import SCRATCH, Recipe, Settings
+from icap.runs import source
+from icap.runs.record import Record, read_record, write_record
+from icap.settings import SCRATCH
 from icap.tensors import copy_tensors, read_tensors, write_tensors
 from icap.tokenizer import Tokenizer
 from model import Bart, Encoder
-from prompter import METHODS, FineTuning, Method
+from prompter import METHODS, Chain, FineTuning, Method
 
 
 def is_reader(training: str) -> bool:
     """Tell whether a training is of the second BART. `qa` answers too, but it is the PLM."""
-    return answers(training) and training != "qa"
+    return extras.answers(training) and training != "qa"
 
 
-def own_tensors(name: str, method: Method) -> dict[str, Tensor]:
-    """Return the tensors to save. The PLM's frozen ones are left out, as `plm/` holds them."""
+def tensors_to_save(name: str, method: Method) -> dict[str, Tensor]:
+    """Return a training's tensors. The PLM's frozen ones are left out, as `plm/` holds them."""
     frozen = {f"plm.{key}" for key, p in method.plm.named_parameters() if not p.requires_grad}
-    whole = not frozen or name == "enhance" or is_reader(name)
-    left_out = () if whole else {*frozen, "plm.logit_bias"}
+    is_whole = not frozen or name == "enhance" or is_reader(name)
+    left_out = () if is_whole else {*frozen, "plm.logit_bias"}
     return {key: tensor for key, tensor in method.state_dict().items() if key not in left_out}
 
 
 @dataclass
-class Run:
-    """A run folder. Every field but `path` and `machine` is stored in its run.json."""
+class Run(Record):
+    """A run's record, its folder, and the machine on which its models are loaded."""
 
     path: Path
     machine: Machine
-    settings: Settings  # It holds only the recipes and options that this run uses.
-    checksums: dict[str, str]  # for each split of the data, and for the "extra" questions
-    relations: list[str]
-    steps: int = 0  # the number of facts in a recalled chain
-    limit: int = 0  # the most tokens in a recalled fact or an answer
-    trained: dict[str, int] = field(default_factory=dict)  # each finished training's parameters
-    source: Source = field(default_factory=dict)
-    predates: dict[str, list[str]] = field(default_factory=dict)  # files edited after a training
-    borrowed: list[str] = field(default_factory=list)  # the trainings that --from copied
-    commands: list[str] = field(default_factory=list)  # those that trained it, and its base
-    flags: list[str] = field(default_factory=list)  # the flags that gave its settings
-    keeps_defaults: bool = False  # whether it began under other code, with that code's defaults
-    retired: list[str] = field(default_factory=list)  # what an older release's enhancement had
-    data_flags: dict[str, str] = field(default_factory=dict)  # where the data is, for --from
-    dtypes: dict[str, str] = field(default_factory=dict)  # the last one used on each kind of device
 
     @staticmethod
     def open(path: str | Path, machine: Machine = CPU) -> "Run":
-        path = Path(path)
-        if not (path / "run.json").is_file():
-            raise UserError(f"{path} is not a run folder: it has no run.json")
-        record = read_json(path / "run.json")
-        try:
-            if (version := record.pop("format")) not in range(1, FORMAT + 1):
-                raise UserError(f"{path} has the newer format {version}. Upgrade icap to open it.")
-            record = record if version == FORMAT else migrate(record)
-            values = record.pop("settings")
-            values["sizes"] = tuple(values["sizes"])
-            values["recipes"] = {
-                name: Recipe(**recipe | {"lengths": tuple(recipe["lengths"])})
-                for name, recipe in values["recipes"].items()
-            }
-            kept = {key: value for key, value in record.items() if key not in UNUSED_KEYS}
-            return Run(path, machine, Settings(**values), **kept)
-        except (KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"{path / 'run.json'} is damaged ({error!r}). Restore it.") from None
+        return Run(Path(path), machine, **read_record(Path(path)))
 
     @staticmethod
     def started_in(path: Path) -> "Run | None":
@@ -88,32 +56,27 @@ class Run:
         return run if run and run.started() else None
 
     def save_record(self) -> None:
-        record = {name: getattr(self, name) for name in list(self.__dataclass_fields__)[2:]}
-        record["settings"] = asdict(self.settings)
-        write_json(self.path / "run.json", {"format": FORMAT, **record})
+        write_record(self.path, self)
 
-    def values(self) -> Values:
-        """Return all that decides the results, apart from the source: settings, data and dtype."""
-        data = {f"{split} data": checksum[:12] for split, checksum in self.checksums.items()}
-        return flat(self.settings) | data | {"dtype": " and ".join(sorted({*self.dtypes.values()}))}
+    def started(self) -> list[str]:
+        """List the trainings that are finished or have a checkpoint."""
+        return [*self.trained, *stems(self.path / "checkpoints", ".pt")]
 
-    def differences(self, other: "Run", apart_from: Iterable[str] = ()) -> Values:
-        """Compare two runs' values. A difference that follows from another one is left out."""
-        found, hidden = differing(self.values(), other.values()), set(apart_from)
-        if "seed" in found:
-            hidden.add("train-seed")
-        drawn = self.settings.dataset == "world" or any(self.settings.sizes)
-        if found.keys() & {"sizes", "dataset"} or ("seed" in found and drawn):
-            hidden |= {f"{split} data" for split in self.checksums}
-        return {key: both for key, both in found.items() if key not in hidden}
-
-    def note_edits(self, trainings: list[str], files: list[str]) -> None:
-        for name in trainings if files else ():
-            self.predates[name] = sorted({*self.predates.get(name, ()), *files})
+    def source_texts(self) -> source.Texts:
+        """Return the text of the source that the run was trained with. Older formats lack it."""
+        path = self.path / "source.json"
+        return read_json(path) if path.exists() else {}
 
     def warn_if_edited(self) -> None:
-        if files := edited(self.source, source()):
-            warn(f"{', '.join(files)} changed since {self.path} was trained. Try that with --from.")
+        """A script that trained the run need not be imported to score it, so it does not count."""
+        now = source.checksums(source.current())
+        files = [
+            name for name in source.edited(self.source, now) if name in self.source.keys() & now
+        ]
+        if files:
+            warn(f"{source.in_words(files)} changed since {self.path} was trained")
+
+    # Weights.
 
     def weights_path(self, name: str) -> Path:
         if name == "enhance":
@@ -123,39 +86,18 @@ class Run:
     def checkpoint_path(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.pt"
 
-    def predictions_path(self, row: str, split: str = "test") -> Path:
-        return self.path / "predictions" / f"{row}.{split}.jsonl"
+    def require(self, name: str) -> None:
+        if name not in self.trained:
+            raise UserError(f"{self.path} has not trained {name} yet. Run that stage first.")
+        if not self.weights_path(name).is_file():
+            raise UserError(f"the weights {self.weights_path(name)} are missing. Restore them.")
 
-    def started(self) -> list[str]:
-        """List the trainings that are finished or have a checkpoint."""
-        return [*self.trained, *stems(self.path / "checkpoints", ".pt")]
-
-    def rows(self) -> list[Row]:
-        """List the rows that have test predictions, in the table's order."""
-        place = {family: i for i, family in enumerate(["unprompted", *METHODS, *WITHOUT_RECALL])}
-        rows = map(Row, stems(self.path / "predictions", ".test.jsonl"))
-        return sorted(rows, key=lambda row: place.get(row.family, len(METHODS) + 0.5))
-
-    def has_answers(self, row: str) -> bool:
-        path = self.predictions_path(row)
-        return path.exists() and any("answer" in record for _, record in read_rows(path))
-
-    def chains(self, row: str, split: str, examples: list[Example]) -> list[list[str]]:
-        """Return what a row's reader reads: gold chains for `oracle`, and empty ones for `qa`."""
-        if row in WITHOUT_RECALL:
-            return [list(example.facts) if row == "oracle" else [] for example in examples]
-        if not (path := self.predictions_path(row, split)).exists():
-            raise UserError(f"{self.path} has no chains for {row} yet. Run the recall stage first.")
-        return [record["recalled"] for record in read_predictions(path, examples)]
-
-    def save_predictions(
-        self, row: str, split: str, questions: list[str], chains: Chains, said: Sequence[str] = ()
-    ) -> None:
-        pairs = zip(questions, chains, strict=True)
-        records = [{"question": question, "recalled": list(chain)} for question, chain in pairs]
-        for record, answer in zip(records, said, strict=False):
-            record["answer"] = answer
-        self.machine.write(lambda: write_records(self.predictions_path(row, split), records))
+    def fingerprint(self, name: str) -> str:
+        """Hash a training's weights. The result is empty if the folder lacks them."""
+        path = self.weights_path(name)
+        if name not in self.trained or not path.is_file():
+            return ""
+        return hashlib.sha256(path.read_bytes()).hexdigest()
 
     def save_weights(self, name: str, method: Method) -> None:
         """Save the weights and run.json, then drop the checkpoint. A crash between is harmless."""
@@ -164,72 +106,144 @@ class Run:
             if name == "enhance":
                 save_bart(method.plm, self.path / "plm")
             else:
-                write_tensors(self.weights_path(name), own_tensors(name, method))
+                write_tensors(self.weights_path(name), tensors_to_save(name, method))
             self.save_record()
             self.checkpoint_path(name).unlink(missing_ok=True)
 
         self.trained[name] = sum(p.numel() for p in method.parameters() if p.requires_grad)
+        self.hardware[name] = self.machine.hardware()
+        # They are noted now, because a user's own method may not be imported when the run is shown.
+        self.additions = self.additions_with([Row(name)])
         self.machine.write(save)
 
-    def require(self, name: str) -> None:
-        if name not in self.trained:
-            raise UserError(f"{self.path} has not trained {name} yet. Run that stage first.")
-        if not self.weights_path(name).is_file():
-            raise UserError(f"the weights {self.weights_path(name)} are missing. Restore them.")
+    def save_plm(self, plm: Bart) -> None:
+        self.save_weights("enhance", self.build("enhance", plm))
 
-    def bart(self, name: str | None = None, role: str = "plm") -> Bart:
-        """Load the enhanced PLM, or else the BART `name` in the shape that `role` has here."""
-        if name is None:
-            self.require("enhance")
-        config = load_config(self.path / role, role)
-        return build_bart(name or self.path / "plm", config, self.settings)
+    def additions_with(self, rows: Sequence[Row]) -> list[str]:
+        """Name our additions to the paper that the run has, if it has these rows."""
+        named = extras.additions(self.settings, rows, bool(self.relations))
+        return list(dict.fromkeys([*named, *self.additions]))
 
-    def _prompter(self, name: str) -> tuple[Encoder, Tokenizer]:
-        config = load_config(self.path / "prompter", "prompter")
-        return build_prompter(name, config, self.settings), Tokenizer.load(self.path / "prompter")
+    # Models.
 
-    def parts(self, name: str, plm: Bart, prompter: str = SCRATCH) -> Parts:
-        settings, tokenizer = self.settings, Tokenizer.load(self.path / "plm")
-        lengths = settings.recipes[name].lengths if name in settings.recipes else (0, 0)
-        load, template = partial(self._prompter, prompter), Template(settings.template)
-        return Parts(plm, tokenizer, settings, lengths, load, self.relations, template)
+    def origin(self, role: str) -> str:
+        """Name the original of "plm", "prompter" or "reader". A hub's model keeps its commit."""
+        name = getattr(self.settings, role)
+        if name == SCRATCH or Path(name).is_dir():
+            return name
+        if name not in self.revisions:
+            self.revisions[name] = hub.pinned(name)
+        return self.revisions[name]
 
-    def start_of(self, name: str) -> Parts:
-        """Return the parts that the training `name` starts from."""
-        seed_everything(self.settings.training_seed, name)
-        if name == "enhance":
-            plm = self.bart(self.settings.plm)
-        elif name == "oracle":  # It starts from the original weights, which know no fact.
-            plm = self.bart(self.settings.reader, "reader")
-        else:
-            plm = self.load("oracle").plm if is_reader(name) else self.bart()
-        return self.parts(name, plm, self.settings.prompter)
+    def original(self, role: str) -> Bart:
+        """Return the "plm" or the "reader" as it is before any training of ours."""
+        seed_everything(self.settings.training_seed, "enhance" if role == "plm" else "oracle")
+        return self.bart(self.origin(role), role)
+
+    def enhanced_plm(self) -> Bart:
+        self.require("enhance")
+        return self.bart(self.path / "plm", "plm")
+
+    def bart(self, name: str | Path, role: str) -> Bart:
+        """Load the BART `name`, in the shape that `role` has in this run."""
+        return build_bart(name, load_config(self.path / role, role), self.settings)
+
+    def parts(self, plm: Bart, pretrained: bool = True) -> Parts:
+        """Put the parts together. A prompter that is about to be loaded needs no pretraining."""
+        tokenizer = Tokenizer.load(self.path / "plm")
+        prompter = partial(self._prompter, pretrained)
+        template = Template(self.settings.template)
+        return Parts(
+            plm, tokenizer, self.settings, None, prompter, self.relations, template, self.limit
+        )
+
+    def _prompter(self, pretrained: bool) -> tuple[Encoder, Tokenizer]:
+        folder = self.path / "prompter"
+        name = self.origin("prompter") if pretrained else SCRATCH
+        prompter = build_prompter(name, load_config(folder, "prompter"), self.settings)
+        return prompter, Tokenizer.load(folder)
 
     def build(self, name: str, plm: Bart) -> Method:
-        """Build the untrained model of a training."""
-        if answers(name) or name == "enhance":
-            return (CitingReader if self.settings.cite else FineTuning)(self.parts(name, plm))
-        return Row(name).method(self.parts(name, plm))
+        """Build a model that has the shape of a training's."""
+        recipe = self.settings.recipes.get(name)
+        parts = replace(self.parts(plm, False), lengths=recipe.lengths if recipe else (0, 0))
+        if extras.answers(name) or name == "enhance":
+            return FineTuning(parts)
+        return Row(name).method(parts)
 
     def load(self, name: str) -> Method:
         """Load a finished training, ready for use. It needs nothing from outside the folder."""
-        method = self.build(name, self.bart(SCRATCH, "reader") if is_reader(name) else self.bart())
+        plm = self.bart(SCRATCH, "reader") if is_reader(name) else self.enhanced_plm()
+        method = self.build(name, plm)
         if name != "unprompted":
             self.require(name)
-            found, whole = read_tensors(self.weights_path(name)), method.state_dict()
+            stored = read_tensors(self.weights_path(name))
             # An older format's file may also hold frozen tensors of the PLM.
-            wanted = own_tensors(name, method) | {k: whole[k] for k in found.keys() & whole.keys()}
-            copy_tensors(found, wanted, self.weights_path(name))
+            also = {key: tensor for key, tensor in method.state_dict().items() if key in stored}
+            copy_tensors(stored, tensors_to_save(name, method) | also, self.weights_path(name))
         return method.to(self.machine.device).eval()
 
     def scope(self) -> Scope:
-        plm, template = cache(partial(self.load, "unprompted")), Template(self.settings.template)
-        return Scope(self.steps, self.limit, self.relations, plm, self.known(), template)
+        unprompted = cache(partial(self.load, "unprompted"))
+        template = Template(self.settings.template)
+        return Scope(self.steps, self.limit, self.relations, unprompted, self.known(), template)
+
+    # Predictions.
+
+    def predictions_path(self, row: str, split: str = "test") -> Path:
+        return self.path / "predictions" / f"{row}.{split}.jsonl"
+
+    def rows(self) -> list[Row]:
+        """List the rows that have test predictions, in the table's order."""
+        place = {family: i for i, family in enumerate(["unprompted", *METHODS, *WITHOUT_RECALL])}
+        rows = map(Row, stems(self.path / "predictions", ".test.jsonl"))
+        return sorted(rows, key=lambda row: place.get(row.family, len(METHODS) + 0.5))
+
+    def predictions(self, row: str) -> list[Prediction]:
+        """Return a row's predictions for the test questions."""
+        return read_predictions(self.predictions_path(row), self.gold)
+
+    def has_answers(self, row: str) -> bool:
+        path = self.predictions_path(row)
+        return path.exists() and any("answer" in record for _, record in read_rows(path))
+
+    def chains(self, row: str, split: str, examples: list[Example]) -> list[list[str]]:
+        """Return the chains that a row's reader reads."""
+        if row in WITHOUT_RECALL:
+            return [Row(row).given_chain(example) for example in examples]
+        predictions = read_predictions(self.predictions_path(row, split), examples)
+        return [prediction["recalled"] for prediction in predictions]
+
+    def save_chains(self, row: str, split: str, questions: list[str], chains: Chains) -> None:
+        predictions = list(map(self._prediction, questions, chains))
+        self.machine.write(lambda: write_records(self.predictions_path(row, split), predictions))
+
+    def _prediction(self, question: str, chain: Iterable[str]) -> Prediction:
+        prediction: Prediction = {"question": question, "recalled": list(chain)}
+        if isinstance(chain, Chain):
+            if self.settings.has_stopper and any(chain.stops):
+                prediction["stops"] = [round(stop, 4) for stop in chain.stops]
+            if chain.ended is not None:
+                prediction["stopped"] = chain.ended
+        return prediction
+
+    def save_answers(self, row: Row, questions: list[str], answers: list[str]) -> None:
+        """Add the answers to a row's predictions for the test questions."""
+        if row.recalls:
+            predictions = self.predictions(row)
+        else:
+            predictions = list(map(self._prediction, questions, map(row.given_chain, self.gold)))
+        for prediction, answer in zip(predictions, answers, strict=True):
+            prediction["answer"] = answer
+        self.machine.write(lambda: write_records(self.predictions_path(row), predictions))
+
+    # The data.
 
     @cached_property
     def gold(self) -> list[Example]:
         """The test questions."""
-        path, examples = self.path / "test.jsonl", []
+        path = self.path / "test.jsonl"
+        examples = []
         try:
             for _, record in read_rows(path):
                 record |= {key: tuple(record.get(key, ())) for key in ("facts", "aliases")}
@@ -243,8 +257,8 @@ class Run:
 
     def questions(self) -> list[str]:
         """List the questions of all splits. An older format has only those that it recalled for."""
-        if (path := self.path / "questions.json").exists():
-            return read_json(path)
+        if (self.path / "questions.json").exists():
+            return read_json(self.path / "questions.json")
         paths = self.path.glob("predictions/unprompted.*.jsonl")
         recalled = [record["question"] for path in paths for _, record in read_rows(path)]
         return [*recalled, *(example.question for example in self.gold)]

@@ -1,46 +1,83 @@
-"""Opening the run.json of an older format. CHANGELOG.md says what each format lacks."""
+"""Opening a run of an older format. CHANGELOG.md says what each format lacks."""
 
 from pathlib import Path
 from typing import Any
 
 from icap.checkpoints import save_checkpoint
+from icap.corpora.records import Reading
 from icap.errors import warn
+from icap.runs.values import Values, flag
 from icap.settings import AUTHORS_TEMPLATE
 from icap.tensors import read_tensors
 
-FORMAT = 4
+FORMAT = 5
 # Older records describe source files and copies under these keys, which nothing reads any more.
-UNUSED_KEYS = ("sources", "trained_in", "borrowed_with")
+_UNUSED_KEYS = ("sources", "trained_in", "borrowed_with", "flags")
 # A setting that an older format lacks had this value then, whatever its default is now.
 _OLD_DEFAULTS = {"train_seed": None, "extra_questions": 0, "template": AUTHORS_TEMPLATE}
 _WERE_OFF = "swap_names cite hide_context uniform_prompts plain_projection clip_apart".split()
 _RETIRED = ("respell", "quick_enhance", "enhance_until")
 
 
-def migrate(record: dict[str, Any]) -> dict[str, Any]:
-    """Return a record of format 1, 2 or 3 as one of today's. The run's other files are the same."""
+def migrate(record: dict[str, Any], version: int) -> dict[str, Any]:
+    """Return an older record as one of today's. The run's other files are the same."""
+    if version < 4:
+        record = _to_format_4(record)
+    # Format 4 has entries such as {"lora": "lora.py 3f2a…"}, and an empty one for each of ours.
+    entries = [entry.rpartition(" ") for entry in record.get("source", {}).values() if entry]
+    return {key: value for key, value in record.items() if key not in _UNUSED_KEYS} | {
+        "settings": {"copy_embeddings": False} | record["settings"],
+        "source": {name: checksum for name, _, checksum in entries},
+        "typed": _typed(record["settings"], record["flags"]),
+        # A variant listed only its own flags, and not those of its base.
+        "flags_unknown": version == 1 or bool(record.get("borrowed")),
+        "keeps_defaults": True,
+        "first_format": version,
+    }
+
+
+def _to_format_4(record: dict[str, Any]) -> dict[str, Any]:
     settings = dict(record["settings"])
     # Format 1 recorded no flags, so any of its settings may have come from one.
-    flags = settings.pop("given", {name: name.replace("_", "-") for name in settings})
-    retired = [name.replace("_", "-") for name in _RETIRED if settings.pop(name, False)]
-    retired += ["scatter as a second round"] * settings["scatter"]
+    flags = settings.pop("given", {name: flag(name) for name in settings})
+    retired = []
+    for name in _RETIRED:
+        if settings.pop(name, False):
+            retired.append(flag(name))
+    if settings["scatter"]:
+        retired.append("scatter as a second round")
     if settings["dataset"] == "lot" and not any(settings["sizes"]):
         retired.append("only the facts that chains mention")
     for name in ("respell", "scatter"):
         settings["recipes"].pop(name, None)
     return record | {
         "settings": _OLD_DEFAULTS | dict.fromkeys(_WERE_OFF, False) | settings,
-        "flags": sorted({flag.removeprefix("no-") for flag in flags.values()}),
-        "keeps_defaults": True,
+        "flags": [name.removeprefix("no-") for name in flags.values()],
         "retired": retired if settings["enhance"] else [],
         "dtypes": record.get("dtypes") or {"cpu": "float32"},
     }
 
 
+def _typed(settings: dict[str, Any], flags: list[str]) -> Values:
+    """An older format names the flags that were typed. Their values are in its settings."""
+    values = {flag(name): value for name, value in settings.items()}
+    values |= {flag(name): value for name, value in values.pop("options", {}).items()}
+    for name, recipe in values.pop("recipes").items():
+        values |= {flag(name, part): value for part, value in recipe.items()}
+    names = {"sizes" if name == "max-examples" else name for name in flags} - {"dataset"}
+    return {name: values[name] for name in sorted(names) if values.get(name) is not None}
+
+
+def reading_of(first_format: int) -> Reading:
+    """A run goes on reading its data as it did when it began."""
+    return Reading(true_is_yes=first_format >= 4, mends_text=first_format >= 5)
+
+
 def take_up_enhancement(folder: Path, retired: list[str]) -> None:
     """Let today's enhancement start from the weights at which a retired one was cut short."""
     rounds = [folder / "checkpoints" / f"{name}.pt" for name in ("enhance", "respell", "scatter")]
-    if saved := [path for path in rounds if path.exists()]:
+    saved = [path for path in rounds if path.exists()]
+    if saved:
         warn(f"icap no longer has {', '.join(retired)}. Enhancement starts again from {saved[-1]}.")
         save_checkpoint(rounds[0], {"weights": read_tensors(saved[-1])["weights"]})
     for path in rounds[1:]:

@@ -1,130 +1,144 @@
-"""The rule for runs: when a command may go on in a folder, and what `--from` may borrow."""
+"""The rule for runs: which folder a command takes, and when it may go on with the run there."""
 
 import argparse
-import shutil
-from collections.abc import Iterable
+import re
+import shlex
 from dataclasses import replace
-from itertools import count, product
+from itertools import count
 from pathlib import Path
 
-from icap.checkpoints import read_log
 from icap.errors import UserError, tell, warn
-from icap.files import atomic, write_records
 from icap.rows import Row
-from icap.runs.changes import ENHANCING, Values, changed, differing, edited, flag, flat, source
-from icap.runs.flags import RECIPE_PARTS, as_flags
+from icap.runs import source, variants
+from icap.runs.flags import given_flags, recipe_flags
 from icap.runs.folder import Run
-from icap.settings import SCRATCH, Settings
+from icap.runs.values import Values, as_flags, changed, differing, flag, flat
+from icap.settings import Settings
 from prompter import METHODS
 
-# These settings bear only on what follows the PLM. Any other, such as a new one, bears on the PLM.
-_OF_METHODS = """prompter projection-std plain-projection stopper-weight freeze-prompter
-random-prompter uniform-prompts clip-apart hide-context""".split()
-_OF_ORACLE = ["reader", "cite", "swap-names", "extra-questions", "extra data"]
-_FREE = ["train-seed", "max-steps", "dtype", "steps"]  # A copy serves whatever values these have.
 
-
-def _recipe_flags(names: Iterable[str]) -> list[str]:
-    return [flag(name, part) for name, part in product(names, RECIPE_PARTS)]
-
-
-def _in_words(differences: Values) -> str:
-    return "; ".join(
-        f"the {key} has changed" if " " in key else f"--{key} was {was} and is now {now}"
-        for key, (was, now) in differences.items()
-    )
-
-
-def _bearing_on_plm(base: Run, run: Run) -> Values:
-    """Return the differences between two runs that call for other data or another PLM."""
-    later = [*_OF_METHODS, *_OF_ORACLE, *_FREE, *map(flag, run.settings.options)]
-    later += ["width", "heads", "layers"] if run.settings.plm != SCRATCH else []
-    return base.differences(run, later + _recipe_flags(run.settings.recipes.keys() - {"enhance"}))
-
-
-def default_folder(settings: Settings, ignore_edits: bool) -> Path:
+def default_folder(settings: Settings, now: source.Checksums, ignore_edits: bool) -> Path:
     """Return the first of runs/world, runs/world-2 and so on that is new or has this source."""
-    name = settings.dataset + f"-seed{settings.seed}" * bool(settings.seed)
-    name += f"-train-seed{settings.train_seed}" * (settings.training_seed != settings.seed)
+    name = settings.dataset
+    if settings.seed:
+        name += f"-seed{settings.seed}"
+    if settings.training_seed != settings.seed:
+        name += f"-train-seed{settings.train_seed}"
+    if ignore_edits:
+        return _newest(name)
     for number in count(1):
-        run = Run.started_in(path := Path("runs", name + f"-{number}" * (number > 1)))
-        if ignore_edits or not run or not (files := edited(run.source, source())):
+        path = Path("runs", f"{name}-{number}" if number > 1 else name)
+        run = Run.started_in(path)
+        edits = source.edited(run.source, now) if run else []
+        if not edits:
             break
-        tell(f"{', '.join(files)} changed since {path} was trained, so this is another run")
+        tell(f"{source.in_words(edits)} changed since {path} was trained, so this is another run")
     return path
 
 
-def settings_to_go_on(old: Run, settings: Settings, given: Values, ignore_edits: bool) -> Settings:
-    """Refuse edited source. A run that began under other code keeps the defaults that it had."""
-    if (files := edited(old.source, source())) and not ignore_edits:
-        raise UserError(
-            f"{', '.join(files)} changed since {old.path} was trained. To try the change on the "
-            f"same PLM, pass --from {old.path} --out NEW. To train all anew, choose another --out. "
-            "If the change bears on no result, pass --ignore-edits."
-        )
-    old.note_edits(old.started(), files)
-    old.keeps_defaults |= bool(files)
+def _newest(name: str) -> Path:
+    """Return the one of runs/world, runs/world-2 and so on that has the highest number."""
+    numbered = {1: Path("runs", name)}
+    for path in Path("runs").glob("*"):
+        match = re.fullmatch(rf"{re.escape(name)}-(\d+)", path.name)
+        if match and Run.started_in(path):
+            numbered[int(match[1])] = path
+    return numbered[max(numbered)]
+
+
+def accept_edits(old: Run, now: source.Checksums) -> None:
+    """Let a run go on with today's source, and record that its weights are older."""
+    edits = source.edited(old.source, now)
+    old.note_edits(old.started(), edits)
+    old.keeps_defaults |= bool(edits)
+    old.source = now
+
+
+def with_old_defaults(old: Run, settings: Settings, typed: Values) -> Settings:
+    """A run that began under other code keeps the defaults that it had."""
     if old.retired and "enhance" not in old.trained:  # See `migrate.take_up_enhancement`.
         recipes = old.settings.recipes | {"enhance": settings.recipes["enhance"]}
         old.settings = replace(old.settings, scatter=settings.scatter, recipes=recipes)
-    found, chosen = differing(flat(old.settings), flat(settings)), {*old.flags, *given, "sizes"}
-    kept = {key: was for key, (was, _) in found.items() if key not in chosen}
-    if not (kept and old.keeps_defaults) or found.keys() & {"dataset", "preset", "seed"}:
+    differences = differing(flat(old.settings), flat(settings))
+    if not old.keeps_defaults or differences.keys() & {"preset", "seed"}:
         return settings
-    warn(f"{old.path} keeps the defaults that it began with: {as_flags(kept)}")
+    chosen = {*old.typed, *typed, "sizes", "dataset"}
+    kept = {key: was for key, (was, _) in differences.items() if key not in chosen}
+    if kept:
+        warn(f"{old.path} keeps the defaults that it began with: {as_flags(kept)}")
     return changed(settings, kept)
 
 
-def go_on(old: Run, new: Run) -> Run:
+def go_on(old: Run, new: Run, args: argparse.Namespace) -> Run:
     """Add the command to the old run. Only what belongs to an unstarted training may differ."""
-    then, now, names = old.settings, new.settings, old.started()
-    started = {"reader" if name.startswith("reader-") else name for name in names}
-    in_use = {o for row in map(Row, names) if row.family in METHODS for o in row.method.options}
-    unused = [*map(flag, now.options.keys() - in_use), *_recipe_flags(now.recipes.keys() - started)]
-    if found := old.differences(new, ["dtype", *unused]):
-        values = {key: value for key, (_, value) in found.items() if " " not in key}
-        command = as_flags({"from": old.path, "out": "NEW"} | values)
-        way = f"try the change on the same PLM: python train.py {command}"
-        if "enhance" not in old.trained or _bearing_on_plm(old, new):
-            way = "choose another --out. That needs a PLM of its own, so --from cannot help."
-        why = f"{old.path} is another run: {_in_words(found)}."
-        raise UserError(f"{why} Repeat its flags, or {way}")
+    edits = source.edited(old.source, new.source)
+    if edits:
+        raise UserError(
+            f"{source.in_words(edits)} changed since {old.path} was trained. If that bears on no "
+            f"result, pass --ignore-edits. Otherwise {_way_out(old, new, args)}"
+        )
+    differences = old.differences(new, ["dtype", *_unused(old, new.settings)])
+    if differences:
+        raise UserError(
+            f"{old.path} is another run: {variants.in_words(differences)}. "
+            f"Repeat its flags, or {_way_out(old, new, args)}"
+        )
     for name in old.trained:
         old.require(name)
-    recipes, options = then.recipes | now.recipes, then.options | now.options
-    old.settings, old.machine = replace(then, recipes=recipes, options=options), new.machine
-    old.flags, old.data_flags = sorted({*old.flags, *new.flags}), new.data_flags
-    old.source, old.dtypes = old.source | new.source, old.dtypes | new.dtypes
+
+    recipes = old.settings.recipes | new.settings.recipes
+    options = old.settings.options | new.settings.options
+    old.settings = replace(old.settings, recipes=recipes, options=options)
+    # An earlier command may have given an unstarted training a value that no longer holds.
+    outdated = differing(old.typed, flat(old.settings))
+    old.typed = {key: value for key, value in old.typed.items() if key not in outdated} | new.typed
+    old.machine = new.machine
+    old.source = new.source
+    old.data_flags = new.data_flags
+    old.dtypes |= new.dtypes
     return old
 
 
-def borrow(base: Run, run: Run, methods: list[Row], args: argparse.Namespace) -> None:
-    """Record in a new variant what it copies from its base. Refuse one that needs another PLM."""
-    edits, refusal = edited(base.source, run.source), f"--from borrows from {base.path}, but"
-    if found := _bearing_on_plm(base, run):
-        raise UserError(f"{refusal} {_in_words(found)}. That needs a run without --from.")
-    if ENHANCING in edits and not args.ignore_edits:
-        raise UserError(f"{refusal} its PLM is from before the edit to {ENHANCING}. Drop --from.")
-    other_oracle = base.differences(run).keys() & {*_OF_ORACLE, *_recipe_flags(["oracle"])}
-    names = ["enhance"] + ["oracle"] * ("oracle" in base.trained and not other_oracle)
-    if "recall" in args.stage and "prompt" not in args.stage:
-        names += [row.training for row in methods if row.recalls]
-        of_readers = ["reader", "cite", *_recipe_flags(["oracle", "reader", "qa"])]
-        if found := base.differences(run, _FREE + of_readers):
-            raise UserError(f"{refusal} {_in_words(found)}. That needs the prompt stage.")
-    for name in names:
-        base.require(name)
-    run.borrowed, run.retired = names, base.retired
-    run.trained = {n: base.trained[n] for n in names}
-    run.predates = {name: base.predates[name] for name in names if name in base.predates}
-    run.note_edits(names, edits)
-    before = f", trained before the edits to {', '.join(edits)}" * bool(edits)
-    tell(f"borrowed from {base.path}: {', '.join(names)}{before}")
+def _unused(old: Run, settings: Settings) -> list[str]:
+    """List the recipes' flags and the options that none of the old run's trainings has used."""
+    recipes = set(settings.recipes)
+    options = set(settings.options)
+    for row in map(Row, old.started()):
+        recipes.discard("reader" if row.startswith("reader-") else row)
+        if row.family in METHODS:
+            options -= row.method.options.keys()
+    return [*recipe_flags(recipes), *map(flag, options)]
 
 
-def copy_borrowed(base: Run, run: Run) -> None:
-    for path in [*map(base.weights_path, run.borrowed), *base.path.glob("knowledge.json")]:
-        with atomic(run.path / path.relative_to(base.path)) as partial:
-            shutil.copyfile(path, partial)
-    entries = (entry for entry in read_log(base.path) if entry["training"] in run.borrowed)
-    write_records(run.path / "log.jsonl", entries)
+def _way_out(old: Run, new: Run, args: argparse.Namespace) -> str:
+    """Return advice that ends in a command, which runs what the user asked for in a new folder."""
+    differences = differing(flat(old.settings), flat(new.settings))
+    # A PLM that was cut short by --max-steps is not the one that a longer run asks for.
+    has_plm = "enhance" in old.trained and "max-steps" not in differences
+    if not has_plm or variants.why_another_plm(old, new):
+        command = _without(args.command, "--out")
+        if args.base:  # The base cannot help either, so its flags are spelt out.
+            inherited = {"dataset": args.dataset, "data-dir": args.data_dir, "method": args.method}
+            command = f"{_without(command, '--from')} {as_flags(new.typed | inherited)}"
+        return f"train another PLM in a new folder: {command} --out NEW"
+
+    # The variant would inherit the old run's flags, so those that this command lacks are undone.
+    given = given_flags(args)
+    undone = {key: now for key, (_, now) in differences.items() if key not in (*given, "dataset")}
+    more = {"from": old.path, "out": "NEW", **undone}
+    if "--method" not in args.command:
+        more["method"] = args.method
+    command = _without(args.command, "--out", "--from")
+    return f"try the change on the same PLM: {command} {as_flags(more)}"
+
+
+def _without(command: str, *flags: str) -> str:
+    """Take flags that have one value out of a command."""
+    kept = []
+    words = iter(shlex.split(command))
+    for word in words:
+        if word in flags:
+            next(words)
+        elif word.partition("=")[0] not in flags:
+            kept.append(word)
+    return shlex.join(kept)

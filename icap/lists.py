@@ -1,0 +1,19 @@
+"""Two helpers for lists."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from icap.errors import UserError
+
+Item = TypeVar("Item")
+
+
+def listed(items: Iterable[Item], what: str) -> list[Item]:
+    """Return the items as a list. A string is refused, as it would be read letter by letter."""
+    if isinstance(items, str):
+        raise UserError(f"{what} must be a list, not a string. Write [{items[:40]!r}] for one.")
+    return list(items)
+
+
+def chunks(items: Sequence[Item], size: int) -> list[list[Item]]:
+    return [list(items[i : i + size]) for i in range(0, len(items), size)]

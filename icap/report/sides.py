@@ -1,0 +1,134 @@
+"""The sides of a comparison. A side is one run, or several that differ only in --train-seed."""
+
+from collections.abc import Iterable
+
+from icap.errors import UserError, warn
+from icap.report import pooling
+from icap.report.results import Scored, means
+from icap.rows import Row
+from icap.runs import source
+from icap.runs.values import Differences
+
+
+def _methods(rows: Iterable[Row]) -> list[str]:
+    """List the methods that recall for these rows, with iCAP first."""
+    names = dict.fromkeys(row.training for row in rows if row.recalls and row != "unprompted")
+    return sorted(names, key=lambda name: name != "icap")
+
+
+class Side:
+    """A side's pooled scores, and how they differ from the base, which is a side too."""
+
+    def __init__(self, runs: list[Scored], base: "Side | None" = None) -> None:
+        self.runs = runs
+        self.run = runs[0].run
+        self.base = base or self
+        self.scores = {row: pooling.pool(runs, row) for row in pooling.shared_rows(runs)}
+        self.seeds = sorted(scored.run.settings.training_seed for scored in runs)
+        self.plms = {scored.fingerprint("enhance") for scored in runs}
+
+        self.changed = self._changed_flags()
+        self.code_changed = source.edited(self.base.run.source, self.run.source)
+        self.partners = self._partners()
+        self.paired = {
+            row: pooling.minus(self.scores[row], self.base.scores[partner])
+            for row, partner in self.partners.items()
+        }
+
+    def _new_methods(self) -> list[str]:
+        return [name for name in _methods(self.scores) if name not in _methods(self.base.scores)]
+
+    def _changed_flags(self) -> Differences:
+        changed = pooling.changed_flags(self.base.run, self.run)
+        if self.base.seeds != self.seeds:
+            both = (self.base.seeds, self.seeds)
+            changed["--train-seed"] = [seeds if len(seeds) > 1 else seeds[0] for seeds in both]
+        if self._new_methods():
+            changed["--method"] = [_methods(self.base.scores)[:1], self._new_methods()]
+        return changed
+
+    def _partners(self) -> dict[Row, Row]:
+        """Pair each row with the base's row of the same name.
+
+        A method that the base lacks is paired with the base's first method: `mine` with `icap`,
+        and `mine-stopper` with `icap-stopper`.
+        """
+        partners = {row: row for row in self.scores if row in self.base.scores}
+        for first in _methods(self.base.scores)[:1]:
+            for row in self.scores:
+                if row.training in self._new_methods():
+                    same_kind = Row(f"{first}-{row.kind}")
+                    partners[row] = same_kind if same_kind in self.base.scores else Row(first)
+        return partners
+
+    def label(self, row: Row) -> str:
+        """Name a difference: `icap` if the base has that row, and otherwise `mine - icap`."""
+        return row if self.partners[row] == row else f"{row} - {self.partners[row]}"
+
+    def is_equal(self, row: Row) -> bool:
+        """Tell whether a row has the same scores as in the base, on every question."""
+        has_moved = any(d["wins"] or d["losses"] for d in self.paired[row].values())
+        return self.partners[row] == row and not has_moved
+
+    def by_question(self, row: Row, metric: str) -> list[float]:
+        return list(self.scores[row][metric].values())
+
+    def by_seed(self, row: Row, metric: str) -> list[float]:
+        return [means(scored.scores[row])[metric] for scored in pooling.distinct(self.runs, row)]
+
+    def hardware_changed(self) -> list[str]:
+        """Return the base's hardware and this side's, if a training that both have had another."""
+        for name, ours in self.run.hardware.items():
+            theirs = self.base.run.hardware.get(name, ours)
+            if ours != theirs:
+                return [_in_words(theirs), _in_words(ours)]
+        return []
+
+    def diffs(self) -> dict[str, list[str]]:
+        """Return each edited file's diff. There are none if an older format kept no text."""
+        before = self.base.run.source_texts()
+        after = self.run.source_texts()
+        if not (before and after):
+            return {}
+        return {name: source.diff(name, before, after) for name in self.code_changed}
+
+
+def _in_words(hardware: dict[str, object]) -> str:
+    if "threads" not in hardware:
+        return str(hardware["processor"])
+    return f"{hardware['processor']}, threads: {hardware['threads']}"
+
+
+def _is_a_repeat(scored: Scored, group: list[Scored]) -> bool:
+    """Tell whether a run is another seed of a group, and has a method's row in common with it."""
+    run = scored.run
+    for other in group:
+        if run.settings.training_seed == other.run.settings.training_seed:
+            return False
+        if pooling.unlike(run, other.run):
+            return False
+    return any(row not in ("unprompted", "oracle") for row in pooling.shared_rows([scored, *group]))
+
+
+def sides_of(runs: list[Scored]) -> list[Side]:
+    """Group the runs into sides. The first side is the base."""
+    first = runs[0].run
+    groups: list[list[Scored]] = []
+    for scored in runs:
+        if scored.run.checksums["test"] != first.checksums["test"]:
+            raise UserError(
+                f"{first.path} and {scored.run.path} have different test questions, so they "
+                "cannot be paired. To repeat a run on the same data, use --train-seed, not --seed."
+            )
+        if not scored.run.source:
+            warn(f"{scored.run.path} is of an older format, so edits to the code cannot be listed")
+        for group in groups:
+            if _is_a_repeat(scored, group):
+                group.append(scored)
+                break
+        else:
+            groups.append([scored])
+    if len(groups) == 1:  # Only the seeds differ, so the seeds are what is compared.
+        groups = [[scored] for scored in runs]
+    base = Side(groups[0])
+    return [base, *(Side(group, base) for group in groups[1:])]

@@ -1,0 +1,151 @@
+"""`--from BASE`: what a variant inherits, what it copies, and when it is refused."""
+
+import argparse
+import shutil
+from collections.abc import Iterable
+
+from icap.checkpoints import read_log
+from icap.errors import UserError, tell, warn
+from icap.files import atomic, write_records
+from icap.rows import Row
+from icap.runs import source
+from icap.runs.flags import recipe_flags, settings_for
+from icap.runs.folder import Run
+from icap.runs.values import Differences, Values, as_flags, differing, flag, flat
+from icap.settings import SCRATCH, Settings
+
+NOTHING_CHANGED = (
+    "The edit changed nothing that ran: every weight and prediction equals the base's. An edit to "
+    "enhancement or to the oracle needs a run without --from."
+)
+# These settings bear only on what follows the PLM. Any other, such as a new one, bears on the PLM.
+_OF_METHODS = """prompter projection-std plain-projection stopper-weight freeze-prompter
+random-prompter uniform-prompts clip-apart hide-context copy-embeddings""".split()
+_OF_ORACLE = ["reader", "cite", "swap-names", "extra-questions", "extra data"]
+_FREE = ["train-seed", "max-steps", "dtype", "steps"]  # A copy serves whatever values these have.
+
+
+def _after_the_plm(settings: Settings) -> list[str]:
+    """List the values that may change while the enhanced PLM stays the same."""
+    keys = [*_OF_METHODS, *_OF_ORACLE, *_FREE, *map(flag, settings.options)]
+    if settings.plm != SCRATCH:
+        keys += ["width", "heads", "layers"]
+    return keys + recipe_flags(settings.recipes.keys() - {"enhance"})
+
+
+def in_words(differences: Differences) -> str:
+    return "; ".join(
+        f"the {key} has changed" if " " in key else f"--{key} was {was} and is now {now}"
+        for key, (was, now) in differences.items()
+    )
+
+
+def inherited_flags(base: Run, given: Values, dataset: str) -> Values:
+    """Return a variant's flags: those that were typed for its base, and then its own.
+
+    All other settings get today's defaults, so an edited default takes effect.
+    """
+    typed = base.typed | given
+    if "sizes" in given and "max-examples" not in given:
+        typed.pop("max-examples", None)
+    if not base.keeps_defaults:
+        return typed
+
+    # The base began under other code, and its PLM was made with the defaults of that time.
+    today = settings_for(typed, dataset)
+    free = {"dataset", *given}
+    if "max-examples" in given:
+        free.add("sizes")
+    if not base.flags_unknown:
+        free.update(_after_the_plm(today))
+    differences = differing(flat(base.settings), flat(today))
+    kept = {key: was for key, (was, _) in differences.items() if key not in free}
+    if kept:
+        warn(f"the variant keeps these values of {base.path}: {as_flags(kept)}")
+    return typed | kept
+
+
+def why_another_plm(base: Run, run: Run, ignore_edits: bool = False) -> str:
+    """Say why the run cannot use the base's PLM. The result is empty if it can."""
+    differences = base.differences(run, _after_the_plm(run.settings))
+    if differences:
+        return in_words(differences)
+    # An older format's files all differ from today's, so nothing can be told from them.
+    if base.source_texts() and not ignore_edits:
+        for name in source.edited(base.source, run.source):
+            if name in source.ENHANCING:
+                return f"its PLM is from before the edit to {name}"
+    return ""
+
+
+def borrow(base: Run, run: Run, methods: list[Row], args: argparse.Namespace) -> None:
+    """Record in a new variant what it copies from its base. Refuse one that needs another PLM."""
+    refusal = f"--from borrows from {base.path}, but"
+    reason = why_another_plm(base, run, args.ignore_edits)
+    if reason:
+        raise UserError(f"{refusal} {reason}. That needs a run without --from.")
+
+    names = ["enhance"]
+    oracle_differs = base.differences(run).keys() & {*_OF_ORACLE, *recipe_flags(["oracle"])}
+    if "oracle" in base.trained and not oracle_differs:
+        names.append("oracle")
+    if "recall" in args.stage and "prompt" not in args.stage:
+        names += [row.training for row in methods if row.recalls]
+        of_readers = ["reader", "cite", *recipe_flags(["oracle", "reader", "qa"])]
+        differences = base.differences(run, _FREE + of_readers)
+        if differences:
+            raise UserError(f"{refusal} {in_words(differences)}. That needs the prompt stage.")
+    for name in names:
+        base.require(name)
+
+    run.base = str(base.path)
+    run.borrowed = names
+    run.retired = base.retired
+    run.trained = _only(names, base.trained)
+    run.hardware = _only(names, base.hardware)
+    run.predates = _only(names, base.predates)
+    edits = source.edited(base.source, run.source)
+    run.note_edits(names, edits)
+    message = f"borrowed from {base.path}: {', '.join(names)}"
+    if edits:
+        message += f", trained before the edits to {source.in_words(edits)}"
+    tell(message)
+
+
+def _only(names: Iterable[str], by_training: Values) -> Values:
+    return {name: by_training[name] for name in names if name in by_training}
+
+
+def copy_borrowed(base: Run, run: Run) -> None:
+    for path in [*map(base.weights_path, run.borrowed), *base.path.glob("knowledge.json")]:
+        with atomic(run.path / path.relative_to(base.path)) as partial:
+            shutil.copyfile(path, partial)
+    entries = (entry for entry in read_log(base.path) if entry["training"] in run.borrowed)
+    write_records(run.path / "log.jsonl", entries)
+
+
+def require_same_base(base: Run, old: Run) -> None:
+    """Refuse --from where the folder already holds weights that are not the base's."""
+    for name in old.borrowed or ["enhance"]:
+        if old.fingerprint(name) != base.fingerprint(name):
+            what = "PLM" if name == "enhance" else name
+            raise UserError(
+                f"{old.path} is another run: its {what} is not the one in {base.path}. "
+                "Choose another --out."
+            )
+
+
+def edit_changed_nothing(base: Run, run: Run) -> bool:
+    """Tell whether the source was edited, and yet all that the run has made equals the base's."""
+    has_made_something = run.rows() or run.trained.keys() - {*run.borrowed}
+    if not (source.edited(base.source, run.source) and has_made_something):
+        return False
+    if any(run.fingerprint(name) != base.fingerprint(name) for name in run.trained):
+        return False
+    for row in run.rows():
+        if row not in base.rows():
+            return False
+        for ours, theirs in zip(run.predictions(row), base.predictions(row), strict=True):
+            if any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys()):
+                return False
+    return True

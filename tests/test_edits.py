@@ -1,0 +1,194 @@
+"""The code that you read is the code that runs: each of these edits changes what it bears on."""
+
+import json
+import multiprocessing
+import shlex
+import shutil
+
+import pytest
+from conftest import ROOT, SMOKE
+
+pytestmark = pytest.mark.slow
+
+PLM = "plm/model.safetensors"
+ICAP = "weights/icap.safetensors"
+CHAINS = "predictions/icap.test.jsonl"
+CUT_CHAINS = "predictions/icap-stopper.test.jsonl"
+READER = "weights/reader-icap-stopper.safetensors"
+FLAGS = [*SMOKE, "--scatter", "--read-rows", "icap-stopper"]
+
+# Each line has the file, the old and the new text, and the file of the run that has to change.
+ON_THE_SAME_PLM = {
+    "the loss": ("prompter.py", 'labels, reduction="sum"', 'labels, reduction="mean"', ICAP),
+    "the stopper's label": ("data.py", "last=j + 1 == len(example.facts)", "last=j == 0", ICAP),
+    "the stopper's weight": ("train.py", "stopper_weight * stop_loss", "0 * stop_loss", ICAP),
+    "the stopper's rule": ("prompter.py", "if stop > STOP_ABOVE:", "if j == 2:", CUT_CHAINS),
+    "the schedule": ("train.py", "peak * schedule(step, steps)", "peak", ICAP),
+    "the optimiser": ("train.py", "weight_decay=0.0", "weight_decay=0.5", ICAP),
+    "clipping": ("train.py", "(weights, 1.0)", "(weights, 1e-9)", ICAP),
+    "the prompter's context": (
+        "prompter.py",
+        "prompter_tokenizer.join(context) for",
+        "prompter_tokenizer.join(context[:1]) for",
+        ICAP,
+    ),
+    "the context in recall": (
+        "prompter.py",
+        "[(questions[i], *chains[i].facts) for",
+        "[(questions[i],) for",
+        CHAINS,
+    ),
+    "the pairs": ("data.py", "*example.facts[:j])", "*example.facts[:j][-1:])", ICAP),
+    "the place of the prompts": (
+        "model.py",
+        "ENCODER_PROMPTS_AT = 1",
+        "ENCODER_PROMPTS_AT = -1",
+        ICAP,
+    ),
+    "decoding": ("model.py", "(states).max(1)", "(states).min(1)", CHAINS),
+    "the number of steps": (
+        "evaluate.py",
+        "batch, scope.steps, scope.limit",
+        "batch, 1, 9",
+        CHAINS,
+    ),
+    "the reader's start": ("train.py", 'run.load("oracle").plm', 'run.original("reader")', READER),
+    "the reader's input": (
+        "evaluate.py",
+        "return [text for text, _ in outputs]",
+        "return [context[0] for context in contexts]",
+        CUT_CHAINS,
+    ),
+    "a metric": ("evaluate.py", "= all(hits)", "= not all(hits)", "results.json"),
+    "a recipe": ("icap/settings.py", '"icap": Recipe(1.5e-3', '"icap": Recipe(3e-3', ICAP),
+    "a default": ("icap/settings.py", "hide_context=True", "hide_context=False", ICAP),
+}
+WITH_ANOTHER_PLM = {
+    "the loss, in enhancement": (
+        "prompter.py",
+        'labels, reduction="sum"',
+        'labels, reduction="sum", label_smoothing=0.5',
+        PLM,
+    ),
+    "enhancement's pairs": ("data.py", "else forms[-1:]", "else forms[:1]", PLM),
+    "enhancement's recipe": ("icap/settings.py", "Recipe(3e-3, 80", "Recipe(1e-3, 80", PLM),
+    "enhancement's model": (
+        "train.py",
+        "        pairs = data.enhance_pairs(",
+        "        plm.decoder.requires_grad_(False); pairs = data.enhance_pairs(",
+        PLM,
+    ),
+    "the oracle's start": (
+        "train.py",
+        'return run.original("reader")',
+        "return run.enhanced_plm()",
+        "weights/oracle.safetensors",
+    ),
+}
+
+_COMMAND = """
+import os, runpy, sys
+os.chdir(root)
+sys.path[:] = [root, *(path for path in sys.path if not path.startswith(ours) or "site-" in path)]
+sys.stdout = sys.stderr = open("output.txt", "w", buffering=1)
+sys.argv = words
+__import__("torch").set_num_threads(1)
+runpy.run_path(words[0], run_name="__main__", init_globals={})
+"""
+
+
+def python(root, *words):
+    """Run a script in a copy of the source, and return its output. torch is loaded only once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    names = {"root": str(root), "ours": str(ROOT), "words": list(map(str, words))}
+    process = context.Process(target=exec, args=(_COMMAND, names))
+    process.start()
+    process.join()
+    return (root / "output.txt").read_text()
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    root = tmp_path_factory.mktemp("unedited")
+    shutil.copytree(ROOT / "icap", root / "icap")
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, root)
+    assert "| icap " in python(root, "train.py", *FLAGS)
+    return root
+
+
+@pytest.fixture
+def root(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "checkout")
+
+
+def edit(path, old, new):
+    text = path.read_text("utf-8")
+    assert text.count(old) == 1
+    path.write_text(text.replace(old, new), "utf-8")
+
+
+def differs(root, folder, name):
+    return (root / "runs/world" / name).read_bytes() != (root / folder / name).read_bytes()
+
+
+def suggested(output):
+    return shlex.split(output.rpartition(": python ")[2])
+
+
+@pytest.mark.parametrize("name", ON_THE_SAME_PLM)
+def test_an_edit_takes_effect_by_the_command_that_the_refusal_gives(root, name):
+    file, old, new, result = ON_THE_SAME_PLM[name]
+    edit(root / file, old, new)
+    command = suggested(python(root, "train.py", *FLAGS, "--out", "runs/world"))
+    assert "--from" in command and "| icap " in python(root, *command)
+    assert differs(root, "NEW", result) and not differs(root, "NEW", PLM)
+
+
+@pytest.mark.parametrize("name", WITH_ANOTHER_PLM)
+def test_an_edit_to_what_a_variant_copies_takes_effect_in_a_new_run(root, name):
+    file, old, new, result = WITH_ANOTHER_PLM[name]
+    edit(root / file, old, new)
+    assert "runs/world-2: " in python(root, "train.py", *FLAGS)
+    assert differs(root, "runs/world-2", result)
+
+
+def test_an_edit_to_a_comment_changes_nothing_and_the_command_says_so(root):
+    edit(root / "prompter.py", "# A softmax needs", "# The softmax needs")
+    output = python(root, "train.py", *FLAGS, "--from", "runs/world", "--out", "same")
+    assert "The edit changed nothing that ran" in output
+    assert not any(differs(root, "same", name) for name in (ICAP, CHAINS, READER, "results.json"))
+
+
+SCRIPT = """
+import at_the_top, prompter, train
+
+class Mine(prompter.ICap):
+    options = {"size": 2}
+
+    def prompt(self, contexts):
+        from helpers import in_a_function
+        return super().prompt(contexts)
+
+prompter.METHODS["mine"] = Mine
+train.main()
+"""
+
+
+@pytest.mark.parametrize("name", ["at_the_top.py", "helpers/in_a_function.py", "mine.py"])
+def test_the_modules_that_a_script_imports_are_source_too(root, name):
+    (root / "helpers").mkdir()
+    for helper in ("at_the_top.py", "helpers/in_a_function.py"):
+        (root / helper).write_text("size = 2\n")
+    (root / "mine.py").write_text(SCRIPT)
+    command = ["mine.py", *SMOKE, "--method", "mine", "--read-rows", "oracle", "--out", "a"]
+    assert "hiding the context" in python(root, *command)
+    assert "hiding the context" in python(root, "evaluate.py", "a")
+    edit(root / name, "2", "3")
+    refusal = python(root, *command)
+    assert f"error: {name} changed since" in refusal
+    python(root, *suggested(refusal))
+    (side,) = json.loads(python(root, "evaluate.py", "a", "NEW", "--compare", "--json"))["others"]
+    assert list(side["diff"]) == [name] and "3" in side["diff"][name]
+    assert side["changed"] == ({"--size": [2, 3]} if name == "mine.py" else {})
