@@ -285,6 +285,26 @@ def test_an_item_that_was_taught_is_probed_and_counts_as_taught(shared, tmp_path
     assert {example.facts[1] for example in run.gold} <= set(run.taught())
 
 
+def test_with_scattering_lot_is_taught_its_chains_facts_and_the_output_says_so(
+    shared, tmp_path, capsys
+):
+    flags = ["--dataset", "lot", "--data-dir", shared / "data", "--preset", "tiny", "--scatter"]
+    run = Run.open(smoke(tmp_path, *flags, "--stage", "enhance"))
+    examples = load_dataset("lot", shared / "data", sizes=(7, 7, 7)).examples
+    assert set(run.taught()) == {fact for example in examples for fact in example.facts}
+    assert "scattering, list items" in capsys.readouterr().out
+
+
+def test_a_recalled_sentence_that_was_never_taught_is_marked(tmp_path):
+    flags = ["--dataset", EXAMPLE / "sentences", "--preset", "tiny", "--scatter"]
+    reasoner = evaluate.load(smoke(tmp_path, *flags, "--read-rows", "oracle"), "icap")
+    facts = iter([min(reasoner.taught), "The Tern flies."])
+    reasoner.method.say = lambda contexts, limit: [(next(facts), 0.0)]
+    reply = reasoner.ask("where is the tern based")
+    assert [step["taught"] for step in reply.steps] == [True, False]
+    assert "The Tern flies.  (never taught)" in str(reply)
+
+
 def test_masking_items_is_refused_where_facts_are_no_lists(tmp_path):
     assert "needs --dataset lot" in refusal(smoke, tmp_path, "--mask", "items")
 

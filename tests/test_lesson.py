@@ -15,7 +15,7 @@ from icap.checkpoints import Journal, read_log
 from icap.corpora import load_dataset
 from icap.rows import Kind, Scope
 from icap.runs.folder import Run
-from prompter import Chain, Method, build_parts, recall
+from prompter import Chain, ICap, Method, build_parts, recall
 
 
 def test_python_with_no_folder_gives_what_the_command_gives(finished, tmp_path, monkeypatch):
@@ -42,6 +42,20 @@ def test_training_a_method_leaves_the_plm_that_it_was_given_alone(world):
     before = parts.plm.tokens.weight.clone()
     assert not torch.equal(train.train_method("finetune", parts, world).plm.tokens.weight, before)
     assert torch.equal(parts.plm.tokens.weight, before)
+
+
+@pytest.mark.parametrize("flags, copies", [([], True), (["--no-copy-embeddings"], False)])
+def test_the_worlds_prompter_starts_with_a_copy_of_the_plms_embeddings(world, flags, copies):
+    icap = ICap(build_parts(world, parse_flags([*SMOKE, *flags])[0]))
+    ours, theirs = icap.prompter.tokens.weight, icap.plm.tokens.weight
+    assert torch.equal(ours, theirs) == copies and ours.data_ptr() != theirs.data_ptr()
+    assert ours.requires_grad and not theirs.requires_grad
+
+
+def test_a_method_knows_how_long_a_fact_may_be(finished, world):
+    run, parts = Run.open(finished), build_parts(world, parse_flags(SMOKE)[0])
+    assert run.load("icap").limit == run.scope().limit > 0
+    assert ICap(parts).limit == Scope.of(parts, world).limit > 0
 
 
 @pytest.fixture(scope="module")
@@ -146,5 +160,5 @@ def test_the_default_run_learns_to_recall_held_out_facts(tmp_path):
     result = json.loads((tmp_path / "results.json").read_text())
     scores = result["rows"]
     assert result["knowledge"] > 95 and scores["oracle"]["em"] > 95
-    assert scores["unprompted"]["evi_r_star"] < 50 < 95 < scores["icap"]["evi_r_star"]
+    assert scores["unprompted"]["evi_r_star"] < 50 < 98 <= scores["icap"]["evi_r_star"]
     assert scores["icap-stopper"]["stop_accuracy"] > 90 and scores["icap-stopper"]["em"] > 90

@@ -103,8 +103,8 @@ def counts(misses: list[Miss], questions: int, known: dict[str, bool] | None = N
     result["by_relation"] = {
         r: by_cause(m for m in misses if m.relation == r) for r, _ in relations
     }
-    if known:
-        result["not_known"] = sum(known.get(miss.fact) is False for miss in misses)
+    if known and all(miss.fact in known for miss in misses):
+        result["not_known"] = sum(not known[miss.fact] for miss in misses)
     return result
 
 
@@ -115,10 +115,10 @@ def summary(result: Counts) -> str:
     text += " lack a gold fact."
     if result["failed"]:
         text += " Each is counted by the first fact that it lacks."
-        if "not_known" in result:
-            text += (
-                f" In {result['not_known']}, the PLM does not complete that fact's cloze either."
-            )
+        if result.get("not_known"):
+            text += f" In {result['not_known']}, the PLM cannot complete that fact's cloze either."
+        elif "not_known" in result:
+            text += " The PLM knows all of those facts, so it is the prompts that failed."
     return text
 
 

@@ -1,6 +1,7 @@
 """The figures of a report. matplotlib is imported only when one is drawn."""
 
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from icap.checkpoints import Entry
 from icap.files import atomic
 
-_WIDTH = 4.6  # inches for each panel
+_WIDTH = 4.0  # inches for each panel
 _STYLE: Any = {
     "font.size": 10,
     "axes.spines.top": False,
@@ -71,6 +72,7 @@ class ScorePanel:
         axes.set_xlim(max(low, -3), min(high, 103))
         axes.set(title=self.title, xlabel=f"{self.metric} (%), with its 95% interval")
         axes.set_ylabel(self.axis)
+        axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10])
         axes.grid(axis="x", alpha=0.3)
 
 
@@ -107,12 +109,12 @@ Panel = ScorePanel | LossPanel
 
 @contextmanager
 def _drawn(panels: list[Panel]) -> Iterator[Any]:
-    """Yield a figure with the panels two abreast."""
+    """Yield a figure with up to three panels in a row, or four in a square."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    columns = min(len(panels), 2)
-    rows = (len(panels) + 1) // 2
+    rows = 1 if len(panels) < 4 else 2
+    columns = math.ceil(len(panels) / rows)
     size = (_WIDTH * columns, max(panel.height for panel in panels) * rows)
     with rc_context(_STYLE):
         figure = Figure(size, layout="constrained")

@@ -197,7 +197,7 @@ def _hold_folder(job: Job, record: bytes) -> AbstractContextManager[None]:
 def _begin(run: Run, base: Run | None) -> None:
     """Start a run in a folder that holds no work. A command that was cut may have left files."""
     replace(run, trained={}).save_record()  # So a copy that is cut short starts again.
-    for pattern in ("knowledge.json", "plm/model.safetensors", "weights/*.safetensors"):
+    for pattern in ("knowledge.json", "plm/*.safetensors", "weights/*", "predictions/*"):
         for path in run.path.glob(pattern):
             path.unlink()
     write_records(run.path / "log.jsonl", [])
