@@ -50,7 +50,7 @@ def test_every_stage_and_method_runs_answers_and_reports(tmp_path, capsys):
     for row in rows:
         assert "  1. " in output(capsys, tmp_path, "--ask", "Who is", "--row", row)
     for row in ("icap", "pointer"):
-        assert "Wrote" in output(capsys, tmp_path, "--report", tmp_path / "page", "--row", row)
+        assert "Wrote" in output(capsys, tmp_path, "--report", tmp_path / "a.html", "--row", row)
     assert evaluate.load(tmp_path).method.slots.device == pretend.DEVICE
 
 

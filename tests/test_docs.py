@@ -147,10 +147,11 @@ def test_the_manuals_beam_search_is_greedy_with_one_beam_and_no_worse_with_many(
     assert likelihood(beamed) > likelihood(greedy)
 
 
-@pytest.mark.parametrize("study", ["200", "2000", "balanced"])
+@pytest.mark.parametrize("study", ["200", "2000", "balanced", "lot"])
 def test_the_stored_predictions_give_the_documented_figures(shared, capsys, study):
     sizes = (2000, 100, 500) if study == "2000" else (200, 40, 100)
-    flags = ["--dataset", "2wiki", "--data-dir", shared / "data", "--sizes", *sizes]
+    dataset = "lot" if study == "lot" else "2wiki"
+    flags = ["--dataset", dataset, "--data-dir", shared / "data", "--sizes", *sizes]
     page, folder = (
         (ROOT / "docs/results.md").read_text("utf-8"),
         ROOT / f"docs/predictions/{study}",

@@ -1,6 +1,7 @@
 """`--errors` counts why chains fail, and stop accuracy counts only chains that were stopped."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from conftest import ROOT, output, printed, refusal, results
@@ -87,6 +88,14 @@ def test_a_stopper_that_never_fires_gets_no_credit(copied, fires, accuracy):
     chains = [Chain(list(e.facts), own).stopped() for e, own in zip(run.gold, stops, strict=True)]
     run.save_chains("icap-stopper", "test", [e.question for e in run.gold], chains)
     assert results(run)["rows"]["icap-stopper"]["stop_accuracy"] == accuracy
+
+
+def test_a_metric_that_a_user_adds_gets_a_column(finished, monkeypatch, capsys):
+    def score_one(example, prediction):
+        return evaluate.score_one(example, prediction) | {"brevity": 1 / len(example.facts)}
+
+    monkeypatch.setattr(evaluate, "JUDGE", replace(evaluate.JUDGE, score_one=score_one))
+    assert output(capsys, finished).splitlines()[0].endswith(" brevity |")
 
 
 def test_the_stoppers_probabilities_are_stored_beside_the_answers(finished):
