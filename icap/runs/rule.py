@@ -10,7 +10,7 @@ from pathlib import Path
 from icap.errors import UserError, tell, warn
 from icap.rows import Row
 from icap.runs import source, variants
-from icap.runs.flags import given_flags, recipe_flags
+from icap.runs.flags import STAGES, given_flags, recipe_flags
 from icap.runs.folder import Run
 from icap.runs.values import Values, as_flags, changed, differing, flag, flat
 from icap.settings import Settings
@@ -112,11 +112,15 @@ def _unused(old: Run, settings: Settings) -> list[str]:
 
 def _way_out(old: Run, new: Run, args: argparse.Namespace) -> str:
     """Return advice that ends in a command, which runs what the user asked for in a new folder."""
+    command = _without(args.command, "--out")
+    stages = STAGES[: max(map(STAGES.index, args.stage)) + 1]
+    if {*stages} != {*args.stage}:  # A new folder needs the earlier stages too.
+        command += f" {as_flags({'stage': stages})}"
+
     differences = differing(flat(old.settings), flat(new.settings))
     # A PLM that was cut short by --max-steps is not the one that a longer run asks for.
     has_plm = "enhance" in old.trained and "max-steps" not in differences
     if not has_plm or variants.why_another_plm(old, new):
-        command = _without(args.command, "--out")
         if args.base:  # The base cannot help either, so its flags are spelt out.
             inherited = {"dataset": args.dataset, "data-dir": args.data_dir, "method": args.method}
             command = f"{_without(command, '--from')} {as_flags(new.typed | inherited)}"
@@ -128,17 +132,16 @@ def _way_out(old: Run, new: Run, args: argparse.Namespace) -> str:
     more = {"from": old.path, "out": "NEW", **undone}
     if "--method" not in args.command:
         more["method"] = args.method
-    command = _without(args.command, "--out", "--from")
-    return f"try the change on the same PLM: {command} {as_flags(more)}"
+    return f"try the change on the same PLM: {_without(command, '--from')} {as_flags(more)}"
 
 
-def _without(command: str, *flags: str) -> str:
-    """Take flags that have one value out of a command."""
+def _without(command: str, name: str) -> str:
+    """Take a flag and its one value out of a command."""
     kept = []
     words = iter(shlex.split(command))
     for word in words:
-        if word in flags:
+        if word == name:
             next(words)
-        elif word.partition("=")[0] not in flags:
+        elif word.partition("=")[0] != name:
             kept.append(word)
     return shlex.join(kept)
