@@ -34,6 +34,7 @@ SMOKE = "--width 16 --heads 2 --layers 1 --max-examples 7 --max-steps 2 --device
 source._OUR_FILES[ROOT.resolve() / "scripts/bench.py"] = ""  # Tests import it, but no run does.
 torch.set_num_threads(1)  # models this small gain nothing from more
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore Ctrl-C
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup would ignore this
 
 
 text, cloze_of, parse_triple = data.Template().text, data.Template().cloze, data.Template().parse
