@@ -181,13 +181,17 @@ def trainings(monkeypatch):
     return names
 
 
-@pytest.fixture
-def checkout(tmp_path):
-    """A copy of the source that a test may edit, and a function that runs a command in it."""
-    root = tmp_path / "checkout"
+def copy_source(root):
     shutil.copytree(ROOT / "icap", root / "icap")
     for path in ROOT.glob("*.py"):
         shutil.copy(path, root)
+    return root
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the source that a test may edit, and a function that runs a command in it."""
+    root = copy_source(tmp_path / "checkout")
 
     def run(*words):
         command, environment = [sys.executable, *map(str, words)], os.environ | {"PYTHONPATH": ""}

@@ -6,7 +6,7 @@ import shlex
 import shutil
 
 import pytest
-from conftest import ROOT, SMOKE
+from conftest import ROOT, SMOKE, copy_source
 
 pytestmark = pytest.mark.slow
 
@@ -110,10 +110,7 @@ def python(root, *words):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    root = tmp_path_factory.mktemp("unedited")
-    shutil.copytree(ROOT / "icap", root / "icap")
-    for path in ROOT.glob("*.py"):
-        shutil.copy(path, root)
+    root = copy_source(tmp_path_factory.mktemp("unedited"))
     assert "| icap " in python(root, "train.py", *FLAGS)
     return root
 

@@ -11,6 +11,7 @@ from icap.report.intervals import percent
 from icap.report.sides import Side
 from icap.runs import source, variants
 from icap.runs.folder import Run
+from icap.runs.values import MODEL_ROLES
 
 _MOST_DIFF_LINES = 200
 Naming = Callable[[str | Path], str]  # how to show a path. A shared page hides its folders.
@@ -44,7 +45,7 @@ def history(run: Run, show: Naming = str) -> list[str]:
         if edits:
             sentence += f", so the edit to {source.in_words(edits)} had no part in that training"
         sentences.append(f"{sentence}.")
-    older = {name: files for name, files in run.predates.items() if name not in run.borrowed}
+    older = run.outdated()
     if older:
         sentences.append(f"{results.trained_before(older)}, in {show(run.path)}.")
     return sentences
@@ -57,7 +58,7 @@ def _training_in_words(name: str) -> str:
 def section(side: Side, show: Naming = str) -> Section:
     changes = []
     for flag, values in side.changed.items():
-        is_a_path = flag in ("--plm", "--reader", "--prompter")
+        is_a_path = flag.removeprefix("--") in MODEL_ROLES
         old, new = map(show if is_a_path else spelt, values)
         changes.append(f"{flag} {old} → {new}")
     if side.code_changed:

@@ -20,10 +20,9 @@ def bounds(values: Sequence[float]) -> list[float]:
     Two 0s and two 1s are added first, so that 100% of a few questions does not come out as certain.
     """
     padded = [*values, 0, 0, 1, 1]
-    return [
-        max(percent(padded) - margin(padded), 0.0),
-        min(percent(padded) + margin(padded), 100.0),
-    ]
+    centre = percent(padded)
+    half = margin(padded)
+    return [max(centre - half, 0.0), min(centre + half, 100.0)]
 
 
 def with_bounds(mean: float, ends: list[float]) -> str:
@@ -37,10 +36,12 @@ def difference(gaps: Sequence[float]) -> dict[str, float]:
     disagreements do not come out as certain.
     """
     padded = [*gaps, 1, -1]
+    centre = percent(padded)
+    half = margin(padded)
     return {
         "difference": percent(gaps),
-        "low": max(percent(padded) - margin(padded), -100),
-        "high": min(percent(padded) + margin(padded), 100),
+        "low": max(centre - half, -100),
+        "high": min(centre + half, 100),
         "wins": sum(gap > 1e-9 for gap in gaps),
         "losses": sum(gap < -1e-9 for gap in gaps),
     }

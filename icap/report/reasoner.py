@@ -40,8 +40,9 @@ class Reasoner:
         self.reader = run.load(row.reader) if row.reader in run.trained else None
         triples = filter(None, (self.scope.template.parse(f, run.relations) for f in self.taught))
         names = [name for triple in triples for name in (triple.subject, triple.object)]
-        self.spell = Speller(run.questions(), names, self.method.tokenizer.has_whole_words)
-        self._known_questions = set(run.questions())
+        questions = run.questions()
+        self.spell = Speller(questions, names, self.method.tokenizer.has_whole_words)
+        self._known_questions = set(questions)
 
     def ask(self, question: str | Iterable[str]) -> Any:
         """Return the `Reply` to one question, or a list of replies to a list of questions."""

@@ -97,7 +97,7 @@ def results(scored: Scored) -> Results:
     if run.settings.extra_questions:
         result["extra_questions"] = run.settings.extra_questions
     result["additions"] = run.additions_with(list(scored.scores)) + run.retired
-    older = {name: files for name, files in run.predates.items() if name not in run.borrowed}
+    older = run.outdated()
     if older:
         result["predates"] = older
     result |= {"rows": {}, "intervals": {}, "bounds": {}, "parameters": {}}

@@ -55,29 +55,32 @@ def score_file(args: argparse.Namespace, judge: Judge) -> str:
 
 def _read(args: argparse.Namespace, whole: list[Example], taken: list[Example]) -> list[Prediction]:
     """Read the predictions. If they are for another slice, name the flags that give that one."""
+    try:
+        return read_predictions(args.predictions, taken)
+    except UserError as error:
+        raise UserError(f"{error}{_advice(args, whole, taken)}") from None
+
+
+def _advice(args: argparse.Namespace, whole: list[Example], taken: list[Example]) -> str:
+    """Return what to add to the refusal of a file. That is nothing if its questions are right."""
     records = [record for _, record in read_rows(args.predictions, "question", "recalled")]
 
     def are_for(examples: list[Example]) -> bool:
         return len(records) == len(examples) and all(map(asks, records, examples))
 
-    try:
-        return read_predictions(args.predictions, taken)
-    except UserError as error:
-        if are_for(taken) or not records:
-            raise
-        sizes = list(args.sizes)
-        sizes[SPLITS.index(args.split)] = len(records)
-        for seed in dict.fromkeys([args.seed, *range(_SEEDS_TRIED)]):
-            if args.dataset == "world":  # Each seed has a world of its own.
-                whole = load_split("world", args.split, args.data_dir, seed)
-            if are_for(take(whole, args.split, sizes, seed)):
-                flags = {"sizes": sizes} if len(records) != len(taken) else {}
-                if seed != args.seed:
-                    flags["seed"] = seed
-                raise UserError(f"{error}. They fit with {as_flags(flags)}") from None
-        raise UserError(
-            f"{error}. If the run had --sizes or --seed, give those here too."
-        ) from None
+    if are_for(taken) or not records:
+        return ""
+    sizes = list(args.sizes)
+    sizes[SPLITS.index(args.split)] = len(records)
+    for seed in dict.fromkeys([args.seed, *range(_SEEDS_TRIED)]):
+        if args.dataset == "world":  # Each seed has a world of its own.
+            whole = load_split("world", args.split, args.data_dir, seed)
+        if are_for(take(whole, args.split, sizes, seed)):
+            flags = {"sizes": sizes} if len(records) != len(taken) else {}
+            if seed != args.seed:
+                flags["seed"] = seed
+            return f". They fit with {as_flags(flags)}"
+    return ". If the run had --sizes or --seed, give those here too."
 
 
 def overlap(args: argparse.Namespace) -> str:

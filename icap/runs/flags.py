@@ -111,7 +111,8 @@ def _options() -> dict[str, Any]:
     for method in METHODS.values():
         for name, default in method.options.items():
             if name in defaults and defaults[name] != default:
-                raise UserError(f"two methods give the option {name} different defaults")
+                clash = f"two methods give the option {name} different defaults"
+                raise UserError(f"{clash}. Rename one.")
             defaults[name] = default
     return defaults
 

@@ -6,7 +6,7 @@ from typing import Any
 from icap.checkpoints import save_checkpoint
 from icap.corpora.records import Reading
 from icap.errors import warn
-from icap.runs.values import Values, flag
+from icap.runs.values import Values, by_flag, flag
 from icap.settings import AUTHORS_TEMPLATE
 from icap.tensors import read_tensors
 
@@ -60,10 +60,7 @@ def _to_format_4(record: dict[str, Any]) -> dict[str, Any]:
 
 def _typed(settings: dict[str, Any], flags: list[str]) -> Values:
     """An older format names the flags that were typed. Their values are in its settings."""
-    values = {flag(name): value for name, value in settings.items()}
-    values |= {flag(name): value for name, value in values.pop("options", {}).items()}
-    for name, recipe in values.pop("recipes").items():
-        values |= {flag(name, part): value for part, value in recipe.items()}
+    values = by_flag(settings)
     names = {"sizes" if name == "max-examples" else name for name in flags} - {"dataset"}
     return {name: values[name] for name in sorted(names) if values.get(name) is not None}
 

@@ -64,6 +64,10 @@ class Record:
             hidden.add("enhancement data")
         return {key: both for key, both in differences.items() if key not in hidden}
 
+    def outdated(self) -> dict[str, list[str]]:
+        """Return `predates` for the run's own trainings, without those that it copied."""
+        return {name: files for name, files in self.predates.items() if name not in self.borrowed}
+
     def note_edits(self, trainings: Iterable[str], files: list[str]) -> None:
         """Record that these trainings are older than the edits to these files."""
         if files:

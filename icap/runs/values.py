@@ -17,11 +17,16 @@ def flag(*words: str) -> str:
 
 
 def flat(settings: Settings) -> Values:
-    values = {flag(name): value for name, value in asdict(settings).items()}
-    values |= {flag(name): value for name, value in values.pop("options").items()}
+    return by_flag(asdict(settings)) | {"train-seed": settings.training_seed}
+
+
+def by_flag(settings: dict[str, Any]) -> Values:
+    """Flatten settings in the nested form that run.json has. The oldest formats lack options."""
+    values = {flag(name): value for name, value in settings.items()}
+    values |= {flag(name): value for name, value in values.pop("options", {}).items()}
     for name, recipe in values.pop("recipes").items():
         values |= {flag(name, part): value for part, value in recipe.items()}
-    return values | {"train-seed": settings.training_seed}
+    return values
 
 
 def changed(settings: Settings, values: Values) -> Settings:

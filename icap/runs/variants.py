@@ -140,12 +140,11 @@ def edit_changed_nothing(base: Run, run: Run) -> bool:
     has_made_something = run.rows() or run.trained.keys() - {*run.borrowed}
     if not (source.edited(base.source, run.source) and has_made_something):
         return False
-    if any(run.fingerprint(name) != base.fingerprint(name) for name in run.trained):
-        return False
     for row in run.rows():
         if row not in base.rows():
             return False
         for ours, theirs in zip(run.predictions(row), base.predictions(row), strict=True):
             if any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys()):
                 return False
-    return True
+    # The weights come last, because their files can have gigabytes.
+    return all(run.fingerprint(name) == base.fingerprint(name) for name in run.trained)

@@ -33,7 +33,7 @@ def facts(lines: list[Line], key: str) -> Facts:
         warn(f"{header}: a column that has no heading is left out")
 
     headings = set(map(plain_heading, header.cells)) - {""}
-    seen: dict[str, list[list[str]]] = {}  # the lines that each name has had
+    seen: dict[str, set[tuple[str, ...]]] = {}  # the lines that each name has had
     for line in rows:
         plain = list(map(plain_heading, line.cells))
         if {*plain} - {""} == headings:  # The header comes again, perhaps in another order.
@@ -47,14 +47,14 @@ def facts(lines: list[Line], key: str) -> Facts:
             raise UserError(f"{line} has no name. If another column has them, pass --wide KEY.")
         if line.after_gap and line is not rows[0]:
             warn(f"{line} follows a blank line, and is read under the same header")
-        if name in seen and line.cells not in seen[name][-20:]:
+        if name in seen and tuple(line.cells) not in seen[name]:
             warn(f"{line}: {name} has an earlier line too, and is read as one thing")
-        seen.setdefault(name, []).append(line.cells)
+        seen.setdefault(name, set()).add(tuple(line.cells))
         require_width(line, header)
         attributes = [[header[i], line[i]] for i in line.filled if i != subject and header[i]]
-        for relation, object_ in attributes or [
-            ["", ""]
-        ]:  # A line with none is counted as skipped.
+        if not attributes:  # The line is then counted as skipped.
+            attributes = [["", ""]]
+        for relation, object_ in attributes:
             yield line.number, [name, relation, object_]
 
 
