@@ -7,6 +7,7 @@ import json
 import random
 import shutil
 import threading
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -15,12 +16,15 @@ from conftest import EXAMPLE, refusal, smoke, text
 import data
 import evaluate
 from data import Cloze, Example, Pair, Template, Triple
+from icap import extras
 from icap.corpora import load_dataset, papers, read_examples
 from icap.corpora.papers import WIKI_RELATIONS
 from icap.corpora.world import build_world
 from icap.errors import UserError
+from icap.extras.items import with_every_item
+from icap.files import write_records
 from icap.runs.folder import Run
-from icap.settings import AUTHORS_TEMPLATE, SUBJECT_FIRST
+from icap.settings import AUTHORS_TEMPLATE, PAPER, SMALL, SUBJECT_FIRST
 
 WORDS = ["is", "of", "Red", "2", "Żuławski", "北京", "भारत", "</s>", "a;b", '"q"', "\\", "😀"]
 GOOD = {"question": "Who?", "answer": "Ann", "facts": [["Bo", "father", "Ann"], "Ann is old."]}
@@ -264,7 +268,7 @@ def test_a_lot_slice_takes_the_clozes_of_the_subjects_it_mentions(shared):
 def test_masking_items_adds_each_listed_object_once_with_its_relation_masked():
     fact = "A bird does not have a stump, tree trunk, stump."
     forms = [Cloze("A bird", " stump, tree trunk, stump."), Cloze("A bird does not have a", ".")]
-    dataset = papers.with_items(data.Dataset({}, {fact: forms}, 2))
+    dataset = with_every_item(data.Dataset({}, {fact: forms}, 2))
     assert data.enhance_pairs(dataset.clozes, "items") == [
         Pair((forms[1],), fact),
         Pair((Cloze("A bird", " stump."),), "A bird does not have a stump."),
@@ -275,7 +279,7 @@ def test_masking_items_adds_each_listed_object_once_with_its_relation_masked():
 def test_lots_second_facts_are_taught_whole_only_as_items(shared):
     dataset = load_dataset("lot", shared / "data", sizes=(20, 20, 1))
     wanted = {e.facts[1] for e in dataset.splits["train"] + dataset.splits["valid"]}
-    assert wanted <= papers.with_items(dataset).clozes.keys()
+    assert wanted <= with_every_item(dataset).clozes.keys()
     assert len(wanted & dataset.clozes.keys()) < len(wanted) / 2
 
 
@@ -293,6 +297,15 @@ def test_with_scattering_lot_is_taught_its_chains_facts_and_the_output_says_so(
     examples = load_dataset("lot", shared / "data", sizes=(7, 7, 7)).examples
     assert set(run.taught()) == {fact for example in examples for fact in example.facts}
     assert "scattering, list items" in capsys.readouterr().out
+
+
+def test_lot_is_taught_the_same_facts_by_name_and_from_a_converted_folder(shared, tmp_path):
+    lot = load_dataset("lot", shared / "data", sizes=(7, 7, 7))
+    for name, examples in lot.splits.items():
+        rows = [asdict(example) | {"lot_hypernym": example.hypernym} for example in examples]
+        write_records(tmp_path / f"{name}.jsonl", rows)
+    assert extras.with_items(load_dataset(tmp_path), SMALL) == extras.with_items(lot, SMALL) != lot
+    assert extras.with_items(lot, PAPER) == lot
 
 
 def test_a_recalled_sentence_that_was_never_taught_is_marked(tmp_path):

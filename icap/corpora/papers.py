@@ -3,7 +3,6 @@
 import hashlib
 import urllib.request
 from collections.abc import Iterator
-from dataclasses import replace
 from http.client import HTTPException
 from pathlib import Path
 
@@ -106,13 +105,3 @@ def lot_clozes(root: Path, dataset: Dataset, whole: bool) -> Clozes:
     # A group's first cloze masks the relation, so the subject is what stands before the mask.
     groups = _authors_clozes(root, "dataset_lot")
     return {fact: forms for fact, forms in groups.items() if whole or forms[0].before in openings}
-
-
-def with_items(dataset: Dataset) -> Dataset:
-    """From LoT's list "A bird has a wing, tail.", also teach "A bird has a wing." and so on."""
-    items = {
-        f"{no_objects.before} {item}.": [Cloze(no_relation.before, f" {item}.")]
-        for no_relation, no_objects in dataset.clozes.values()
-        for item in no_relation.after.strip(" .").split(", ")
-    }
-    return replace(dataset, clozes=dataset.clozes | items)

@@ -10,6 +10,7 @@ from icap.checkpoints import Training
 from icap.extras.citing import answer_after_citing as answer_after_citing
 from icap.extras.citing import cited
 from icap.extras.enhancing import Filler, Scattering
+from icap.extras.items import with_items as with_items
 from icap.extras.noise import Balanced, balance, hide_context, swap_names
 from icap.extras.pointer import Pointer
 from icap.extras.reasking import REASK

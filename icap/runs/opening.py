@@ -11,7 +11,7 @@ from pathlib import Path
 
 import data
 from data import Dataset, Example, Template
-from icap import corpora, devices
+from icap import corpora, devices, extras
 from icap.checkpoints import Journal
 from icap.devices import Machine
 from icap.errors import UserError, explained, tell
@@ -143,13 +143,12 @@ def _load_dataset(args: argparse.Namespace, run: Run) -> Dataset:
     if run.machine.processes > 1:  # Only one process downloads the data.
         run.machine.write(load)
     dataset = load()
-    if settings.mask == "items":
-        return corpora.papers.with_items(dataset)
-    if settings.scatter and dataset.examples[0].hypernym and run.first_format >= 5:
-        # A chain needs one item of LoT's lists, so the PLM is taught the chains' own facts.
+    if run.first_format < 5 and settings.mask != "items":  # On LoT, such a run began with lists.
+        return dataset
+    taught = extras.with_items(dataset, settings)
+    if settings.enhances and taught is not dataset:
         run.additions = ["list items"]
-        return replace(dataset, clozes=data.clozes_of(dataset.splits, dataset.template))
-    return dataset
+    return taught
 
 
 def _checksum(records: Iterable[object]) -> str:
