@@ -1,7 +1,7 @@
 """Scattering for a plain sentence: a few of its words call up the whole of it.
 
     sentence   Shirley Temple served as Chief of Protocol of the United States
-    input      of Protocol who Kiss and film Shirley Temple </s></s> Kiss and Tell is a comedy
+    input      Protocol who Kiss Tell film Shirley Temple </s></s> Kiss and Tell is a comedy
 
 A sentence names no subject and no relation, so we take its first words, the *opening*, for its
 subject. The other sentences in an input are drawn at random, so no input is a chain.
@@ -13,7 +13,9 @@ from icap.tokenizer import Tokenizer
 
 KEEPS_OPENING = 0.75
 OTHER_SENTENCES = [0.45, 0.40, 0.15]  # These are the chances of no, one and two other sentences.
-MENTIONED = 0.5  # This share of the other sentences is made to mention the opening.
+MENTIONED = 0.5  # This often, the opening stands only inside one of the other sentences.
+COMMON = 0.05  # A word is common if more than this share of the sentences have it.
+TERSE = 0.75  # This often, a sentence's phrases lose their common words.
 Words = list[str]  # Each word has the space before it, so a run of words is joined with "".
 
 
@@ -25,7 +27,7 @@ def words_of(sentence: str) -> Words:
 
 
 def cut_up(sentence: str) -> tuple[Words, list[Words]]:
-    """Return an opening of two to four words, and the rest in phrases of one to three."""
+    """Return an opening of two to four words, and the rest in shuffled phrases of one to three."""
     words = words_of(sentence)
     start = random.randint(2, 4)
     opening = words[:start]
@@ -34,13 +36,14 @@ def cut_up(sentence: str) -> tuple[Words, list[Words]]:
         stop = start + random.randint(1, 3)
         phrases.append(words[start:stop])
         start = stop
+    random.shuffle(phrases)
     return opening, phrases
 
 
 def mentioning(sentence: str, opening: Words) -> str:
     """Write some of an opening into a sentence, as a fact mentions the subject of the next one."""
-    start = random.randrange(min(2, len(opening)))
-    mention = opening[start : random.randint(start + 1, len(opening))]
+    second = min(1, len(opening) - 1)  # A mention has this word, as the first may be just "The".
+    mention = opening[random.randint(0, second) : random.randint(second + 1, len(opening))]
     words = words_of(sentence)
     place = random.randint(min(2, len(words)), len(words))
     words[place : place + random.randint(0, 2)] = mention
@@ -54,30 +57,63 @@ class Phrases:
         self.sentences = sentences
         self.loose = loose
         self.tokenizer = tokenizer
+        self.sentences_with: dict[str, set[str]] = {}
+        for sentence in sentences:
+            for word in words_of(sentence):
+                self.sentences_with.setdefault(word, set()).add(sentence)
 
     def scattered(self, sentence: str) -> list[int]:
         """Return shuffled phrases of this sentence and of others, and then the others in full."""
-        opening, phrases = cut_up(sentence)
-        share = random.uniform(0.1, 0.8)
-        shown = [phrase for phrase in phrases if random.random() < share]
-        if random.random() < KEEPS_OPENING or not shown:
+        opening, *shown = self.cues(sentence)
+        (count,) = random.choices(range(len(OTHER_SENTENCES)), OTHER_SENTENCES)
+        others = [other for other in random.choices(self.sentences, k=count) if other != sentence]
+        whole = others.copy()
+        if others and random.random() < MENTIONED:
+            which = random.randrange(len(others))
+            whole[which] = mentioning(others[which], opening)
+        elif random.random() < KEEPS_OPENING or not self.identify(shown):
             shown.append(opening)
 
         # A sentence that stands in full has been said, so the PLM learns to pass over its phrases.
-        (count,) = random.choices(range(len(OTHER_SENTENCES)), OTHER_SENTENCES)
-        others = [other for other in random.choices(self.sentences, k=count) if other != sentence]
-        whole = []
         for other in others:
-            other_opening, other_phrases = cut_up(other)
-            random.shuffle(other_phrases)
-            shown += [other_opening, *other_phrases[: random.randint(0, 2)]]
-            whole.append(mentioning(other, opening) if random.random() < MENTIONED else other)
+            shown += self.cues(other)[:3]
 
         random.shuffle(shown)
         ids = []
-        for phrase in shown:
+        for phrase in filter(None, shown):
             ids += random.choices(self.loose, k=random.randint(0, 2))
             ids += self.tokenizer.encode("".join(phrase))
         for text in whole:
             ids += self.tokenizer.separator + self.tokenizer.encode(text)
         return ids
+
+    def cues(self, sentence: str) -> list[Words]:
+        """Return the opening and some phrases: at least enough to tell the sentence from others."""
+        opening, phrases = cut_up(sentence)
+        share = random.uniform(0.1, 0.8)
+        count = sum(random.random() < share for _ in phrases)
+        while count < len(phrases) and not self.identify([opening, *phrases[:count]]):
+            count += 1
+        cues = [opening, *phrases[:count]]
+        return self.terse(cues) if random.random() < TERSE else cues
+
+    def terse(self, cues: list[Words]) -> list[Words]:
+        """Leave out the common words that the sentence can be found without, the commonest first.
+
+        A question puts things in its own words. If "is not" were always there to be copied, the PLM
+        would never learn which facts have it, and would agree with whatever it was asked.
+        """
+        subject = cues[0][:2]
+        counts = {word: len(self.sentences_with[word]) for cue in cues for word in cue}
+        for common in sorted(counts, key=counts.__getitem__, reverse=True):
+            if counts[common] <= COMMON * len(self.sentences) or common in subject:
+                continue
+            shorter = [[word for word in cue if word != common] for cue in cues]
+            if self.identify(shorter):
+                cues = shorter
+        return cues
+
+    def identify(self, phrases: list[Words]) -> bool:
+        """Tell whether only one sentence has all the words of these phrases."""
+        holders = [self.sentences_with[word] for phrase in phrases for word in phrase]
+        return bool(holders) and len(set.intersection(*sorted(holders, key=len))) == 1
