@@ -11,12 +11,13 @@ from html.parser import HTMLParser
 import pytest
 import torch
 from conftest import contents, output, refusal, rows_of, scored, smoke, start, variant
+from matplotlib.figure import Figure
 
 import evaluate
 import train
 from data import Example
 from icap import attention
-from icap.report import run_page
+from icap.report import figures, run_page
 from icap.runs.folder import Run
 from model import Prompts
 from prompter import ICap, Method
@@ -155,3 +156,11 @@ def test_the_attention_picture_has_the_weights_that_transformers_reports(parts, 
     for word, position in ((words[1], first + 1), (words[-1], -2)):
         ratios = torch.tensor(word.weights) / torch.tensor(words[0].weights)
         torch.testing.assert_close(ratios, expected[:, position] / expected[:, first])
+
+
+def test_a_tenfold_fall_of_the_loss_is_the_same_height_anywhere_and_zero_is_drawn():
+    curve = figures.Curve("icap", [(1, 10.0), (2, 1.0), (3, 0.1), (4, 0.0)], 0)
+    axes = Figure().add_subplot()
+    figures.LossPanel("icap", [curve]).draw(axes)
+    ten, one, tenth, zero = axes.transData.transform(axes.lines[0].get_xydata())[:, 1]
+    assert ten - one == pytest.approx(one - tenth) and axes.bbox.y0 < zero < tenth
