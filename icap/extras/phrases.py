@@ -64,7 +64,7 @@ class Phrases:
 
     def scattered(self, sentence: str) -> list[int]:
         """Return shuffled phrases of this sentence and of others, and then the others in full."""
-        opening, *shown = self.cues(sentence)
+        opening, shown = self.cues(sentence)
         (count,) = random.choices(range(len(OTHER_SENTENCES)), OTHER_SENTENCES)
         others = [other for other in random.choices(self.sentences, k=count) if other != sentence]
         whole = others.copy()
@@ -76,7 +76,8 @@ class Phrases:
 
         # A sentence that stands in full has been said, so the PLM learns to pass over its phrases.
         for other in others:
-            shown += self.cues(other)[:3]
+            its_opening, its_phrases = self.cues(other)
+            shown += [its_opening, *its_phrases[:2]]
 
         random.shuffle(shown)
         ids = []
@@ -87,23 +88,24 @@ class Phrases:
             ids += self.tokenizer.separator + self.tokenizer.encode(text)
         return ids
 
-    def cues(self, sentence: str) -> list[Words]:
+    def cues(self, sentence: str) -> tuple[Words, list[Words]]:
         """Return the opening and some phrases: at least enough to tell the sentence from others."""
         opening, phrases = cut_up(sentence)
         share = random.uniform(0.1, 0.8)
         count = sum(random.random() < share for _ in phrases)
         while count < len(phrases) and not self.identify([opening, *phrases[:count]]):
             count += 1
-        cues = [opening, *phrases[:count]]
-        return self.terse(cues) if random.random() < TERSE else cues
+        phrases = phrases[:count]
+        if random.random() < TERSE:
+            opening, *phrases = self.terse([opening, *phrases], subject=opening[:2])
+        return opening, phrases
 
-    def terse(self, cues: list[Words]) -> list[Words]:
+    def terse(self, cues: list[Words], subject: Words) -> list[Words]:
         """Leave out the common words that the sentence can be found without, the commonest first.
 
         A question puts things in its own words. If "is not" were always there to be copied, the PLM
-        would never learn which facts have it, and would agree with whatever it was asked.
+        would not need to learn which facts have it, and could just agree with what it is asked.
         """
-        subject = cues[0][:2]
         counts = {word: len(self.sentences_with[word]) for cue in cues for word in cue}
         for common in sorted(counts, key=counts.__getitem__, reverse=True):
             if counts[common] <= COMMON * len(self.sentences) or common in subject:

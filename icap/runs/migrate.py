@@ -7,7 +7,7 @@ from icap.checkpoints import save_checkpoint
 from icap.corpora.records import Reading
 from icap.errors import warn
 from icap.runs.values import Values, by_flag, flag
-from icap.settings import AUTHORS_TEMPLATE
+from icap.settings import AUTHORS_TEMPLATE, Settings
 from icap.tensors import read_tensors
 
 FORMAT = 5
@@ -68,6 +68,11 @@ def _typed(settings: dict[str, Any], flags: list[str]) -> Values:
 def reading_of(first_format: int) -> Reading:
     """A run goes on reading its data as it did when it began."""
     return Reading(true_is_yes=first_format >= 4, mends_text=first_format >= 5)
+
+
+def began_with_lists(first_format: int, settings: Settings) -> bool:
+    """Before format 5, LoT was taught as the authors' lists unless `--mask items` was given."""
+    return first_format < 5 and settings.mask != "items"
 
 
 def take_up_enhancement(folder: Path, retired: list[str]) -> None:

@@ -143,7 +143,7 @@ def _load_dataset(args: argparse.Namespace, run: Run) -> Dataset:
     if run.machine.processes > 1:  # Only one process downloads the data.
         run.machine.write(load)
     dataset = load()
-    if run.first_format < 5 and settings.mask != "items":  # On LoT, such a run began with lists.
+    if migrate.began_with_lists(run.first_format, settings):
         return dataset
     taught = extras.with_items(dataset, settings)
     if settings.enhances and taught is not dataset:
