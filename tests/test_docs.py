@@ -147,11 +147,21 @@ def test_the_manuals_beam_search_is_greedy_with_one_beam_and_no_worse_with_many(
     assert likelihood(beamed) > likelihood(greedy)
 
 
-@pytest.mark.parametrize("study", ["200", "2000", "balanced", "lot", "r4c"])
-def test_the_stored_predictions_give_the_documented_figures(shared, capsys, study):
+@pytest.mark.parametrize(
+    "study, dataset, metrics",
+    [
+        ("200", "2wiki", ["evi_r_star", "exact"]),
+        ("2000", "2wiki", ["evi_r_star", "exact"]),
+        ("balanced", "2wiki", ["evi_r_star", "exact"]),
+        ("cite", "2wiki", ["evi_r_star", "em"]),
+        ("lot", "lot", ["evi_r_star", "exact", "em"]),
+        ("r4c", "r4c", ["ans_r", "exact"]),
+    ],
+)
+def test_the_stored_predictions_give_the_documented_figures(
+    shared, capsys, study, dataset, metrics
+):
     sizes = (2000, 100, 500) if study == "2000" else (200, 40, 100)
-    dataset = study if study in ("lot", "r4c") else "2wiki"
-    metrics = ("ans_r" if study == "r4c" else "evi_r_star", "exact")
     flags = ["--dataset", dataset, "--data-dir", shared / "data", "--sizes", *sizes]
     page, folder = (
         (ROOT / "docs/results.md").read_text("utf-8"),
@@ -165,4 +175,4 @@ def test_the_stored_predictions_give_the_documented_figures(shared, capsys, stud
             printed(capsys, "--predictions", p, "--seed", i, *flags) for i, p in enumerate(paths)
         ]
         cells = [", ".join(f"{round(own[key], 1):g}" for own in seeds) for key in metrics]
-        assert f"| `{row}` | {cells[0]} | {cells[1]} |" in page
+        assert f"| `{row}` | {' | '.join(cells)} |" in page
