@@ -174,5 +174,7 @@ def test_the_stored_predictions_give_the_documented_figures(
         seeds = [
             printed(capsys, "--predictions", p, "--seed", i, *flags) for i, p in enumerate(paths)
         ]
-        cells = [", ".join(f"{round(own[key], 1):g}" for own in seeds) for key in metrics]
+        if "ans_r" in metrics:  # It leaves out the yes-or-no questions, so the page rounds it.
+            seeds = [own | {"ans_r": round(own["ans_r"], 1)} for own in seeds]
+        cells = [", ".join(f"{own[key]:g}" for own in seeds) for key in metrics]
         assert f"| `{row}` | {' | '.join(cells)} |" in page
