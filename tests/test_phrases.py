@@ -66,3 +66,16 @@ def test_a_mention_is_never_only_the_first_word():
     random.seed(0)
     opening = [" The", " Tern", " sails"]
     assert all("Tern" in mentioning("x y z", opening) for _ in range(100))
+
+
+def test_most_inputs_make_the_plm_find_the_opening_from_the_other_words():
+    sentences = [f"The s{i} is near o{i} p{i} q{i} r{i}" for i in range(50)]
+    alone = [text for text in inputs(sentences, sentences[3]) if "|" not in text]
+    assert 0.2 < sum("s3" in words(text) for text in alone) / len(alone) < 0.6
+
+
+def test_a_name_sometimes_lacks_one_of_its_words():
+    sentences = [f"Ann{i} Lee{i} sails" for i in range(50)]
+    alone = [words(text) for text in inputs(sentences, sentences[3]) if "|" not in text]
+    assert sum("Ann3" in shown and "Lee3" not in shown for shown in alone) > 10
+    assert all(shown & {"Ann3", "Lee3"} for shown in alone)

@@ -11,11 +11,13 @@ import random
 
 from icap.tokenizer import Tokenizer
 
-KEEPS_OPENING = 0.75
+# A PLM that can nearly always copy the opening never learns to find it from the other words.
+KEEPS_OPENING = 0.35
 OTHER_SENTENCES = [0.45, 0.40, 0.15]  # These are the chances of no, one and two other sentences.
-MENTIONED = 0.5  # This often, the opening stands only inside one of the other sentences.
+MENTIONED = 0.7  # This often, the opening stands only inside one of the other sentences.
 COMMON = 0.05  # A word is common if more than this share of the sentences have it.
 TERSE = 0.75  # This often, a sentence's phrases lose their common words.
+LEFT_OUT = 0.15  # This share of any words goes too, as a question may leave out a middle name.
 Words = list[str]  # Each word has the space before it, so a run of words is joined with "".
 
 
@@ -73,6 +75,8 @@ class Phrases:
             whole[which] = mentioning(others[which], opening)
         elif random.random() < KEEPS_OPENING or not self.identify(shown):
             shown.append(opening)
+        spare = [word for phrase in shown for word in phrase if random.random() < LEFT_OUT]
+        shown = self.without(spare, shown)
 
         # A sentence that stands in full has been said, so the PLM learns to pass over its phrases.
         for other in others:
@@ -101,16 +105,20 @@ class Phrases:
         return opening, phrases
 
     def terse(self, cues: list[Words], subject: Words) -> list[Words]:
-        """Leave out the common words that the sentence can be found without, the commonest first.
+        """Leave out the common words, the commonest first.
 
         A question puts things in its own words. If "is not" were always there to be copied, the PLM
         would not need to learn which facts have it, and could just agree with what it is asked.
         """
         counts = {word: len(self.sentences_with[word]) for cue in cues for word in cue}
-        for common in sorted(counts, key=counts.__getitem__, reverse=True):
-            if counts[common] <= COMMON * len(self.sentences) or common in subject:
-                continue
-            shorter = [[word for word in cue if word != common] for cue in cues]
+        common = [word for word in counts if counts[word] > COMMON * len(self.sentences)]
+        common.sort(key=counts.__getitem__, reverse=True)
+        return self.without([word for word in common if word not in subject], cues)
+
+    def without(self, spare: Words, cues: list[Words]) -> list[Words]:
+        """Leave out each of these words in turn, if the sentence can be found without it."""
+        for gone in spare:
+            shorter = [[word for word in cue if word != gone] for cue in cues]
             if self.identify(shorter):
                 cues = shorter
         return cues
