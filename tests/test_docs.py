@@ -156,12 +156,13 @@ def test_the_manuals_beam_search_is_greedy_with_one_beam_and_no_worse_with_many(
         ("cite", "2wiki", ["evi_r_star", "em"]),
         ("lot", "lot", ["evi_r_star", "exact", "em"]),
         ("r4c", "r4c", ["ans_r", "exact"]),
+        ("r4c-1000", "r4c", ["ans_r", "exact"]),
     ],
 )
 def test_the_stored_predictions_give_the_documented_figures(
     shared, capsys, study, dataset, metrics
 ):
-    sizes = (2000, 100, 500) if study == "2000" else (200, 40, 100)
+    sizes = {"2000": (2000, 100, 500), "r4c-1000": (1000, 100, 500)}.get(study, (200, 40, 100))
     flags = ["--dataset", dataset, "--data-dir", shared / "data", "--sizes", *sizes]
     page, folder = (
         (ROOT / "docs/results.md").read_text("utf-8"),
