@@ -33,21 +33,22 @@ Where = Machine | None  # With no machine, a model runs where it already is.
 def recall_chains(
     method: Method, questions: list[str], scope: Scope, kind: str = "", machine: Where = None
 ) -> list[Chain]:
-    """Recall a chain for each question. `kind` may be "stopper", "single" or another of `KINDS`.
+    """Recall a chain for each question. `kind` may be "stopper", "single", "taught" or your own.
 
     A `Scope` holds what recall must know of the dataset, such as the number of facts in a chain.
     """
     for number, question in enumerate(listed(questions, "the questions"), 1):
         if not method.fits((question,)):
             raise UserError(f"question {number} is too long for this method's models")
-    added_way = KINDS[kind].recall  # Only a kind that is not the paper's has one.
+    added_way = KINDS[kind].recall  # A kind that you add to `KINDS` has one.
+    taught = scope.trie if kind == "taught" else None
 
     def recall_batch(batch: list[str]) -> list[Chain]:
         if added_way:
             return added_way(method, batch, scope)
         if kind == "single":
             return recall_at_once(method, batch, scope.steps * scope.limit, scope.taught)
-        chains = recall(method, batch, scope.steps, scope.limit)
+        chains = recall(method, batch, scope.steps, scope.limit, taught)
         return [chain.stopped() for chain in chains] if kind == "stopper" else chains
 
     return _ready(method, machine).map(recall_batch, questions, "recall")
@@ -187,10 +188,14 @@ def summarise(job: Job, as_json: bool) -> None:
 
 
 def load(
-    path: str | Path, row: str | None = None, device: str | None = None, dtype: str | None = None
+    path: str | Path,
+    row: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    only_taught: bool = False,
 ) -> Reasoner:
     """Open a run folder for questions. By default this takes iCAP with its stopper."""
-    return Reasoner(commands.open_on_device(path, device, dtype), JUDGE, row)
+    return Reasoner(commands.open_on_device(path, device, dtype), JUDGE, row, only_taught)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -214,7 +219,7 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     add("--overlap", action="store_true", help="count the facts that test shares with training")
     add = parser.add_argument_group("with --ask, --ask-file, --errors or --report").add_argument
     add("--row", help="the row of the table to show (default: icap-stopper, if the run has it)")
-    add("--reask", action="store_true", help="let the PLM fill in each fact's object again")
+    add("--only-taught", action="store_true", help="recall only facts that the PLM was taught")
     add("--device", help="cuda, mps or cpu (default: the first that works)")
     add("--dtype", choices=DTYPES, help="default: the one that the run was trained in")
     add = parser.add_argument_group("with --predictions or --overlap").add_argument

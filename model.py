@@ -73,6 +73,11 @@ class Prompts:
     decoder_prefix: Tensor | None = None
     cross_prefix: Tensor | None = None
 
+    @property
+    def decoder_start(self) -> int:
+        """The position of a target's first token, which follows `</s> prompts <s>`."""
+        return 2 if self.decoder is None else 2 + self.decoder.shape[1]
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -106,6 +111,7 @@ class Memory(NamedTuple):
     keys: Tensor  # [B, H, S, D/H]
     values: Tensor
     real: Tensor  # [B, S]
+    visible: Tensor | None = None  # [B, T, S], in place of the usual mask
 
 
 class Cache:
@@ -114,6 +120,7 @@ class Cache:
     def __init__(self, room: int) -> None:
         self.room = room  # how many tokens may follow the first ones
         self.used = 0
+        self.visible: Tensor | None = None  # A beam search keeps its beams apart with this mask.
 
     def extend(self, new: Memory) -> Memory:
         B, H, S, head_width = new.keys.shape
@@ -123,7 +130,8 @@ class Cache:
         self.used += S
         self.keys[:, :, start : self.used] = new.keys
         self.values[:, :, start : self.used] = new.values
-        return Memory(self.keys[:, :, : self.used], self.values[:, :, : self.used], new.real)
+        keys, values = self.keys[:, :, : self.used], self.values[:, :, : self.used]
+        return Memory(keys, values, new.real, self.visible)
 
 
 def attention_weights(queries: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
@@ -159,6 +167,8 @@ class Attention(nn.Module):
 
     def visible(self, queries: Tensor, memory: Memory) -> Tensor:
         """Tell which keys each query may see: no padding and, in a decoder, no later token."""
+        if memory.visible is not None:
+            return memory.visible[:, None]
         if not self.causal:
             return memory.real[:, None, None, :]
         # The T queries belong to the last T of the S keys. A prefix or a cache comes first.
@@ -243,7 +253,7 @@ class Stack(nn.Module):
         caches: list[Cache] | None = None,
         keep: Tensor | None = None,
     ) -> Tensor:
-        length = start + rows.real.shape[1]
+        length = start + int(rows.columns.max()) + 1
         if length > self.longest:
             raise UserError(f"an input has {length} tokens, but the model reads {self.longest}")
         positions = send(rows.columns + self.first_position + start, x.device)
@@ -359,7 +369,7 @@ class Bart(nn.Module):
     @torch.no_grad()
     def generate(self, sources: Ids, prompts: Prompts, limit: int) -> Ids:
         """Decode greedily. Return each sequence's tokens before </s>, at most `limit` of them."""
-        start = 2 if prompts.decoder is None else 2 + prompts.decoder.shape[1]
+        start = prompts.decoder_start
         limit = min(limit, self.config.positions - start)
         memories = self.encode(sources, prompts)
         caches = [Cache(limit) for _ in self.decoder.layers]

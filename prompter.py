@@ -7,8 +7,9 @@ make the PLM say c_j. A baseline uses the same prompts at every step, and iCAP w
 Shapes: B batch, Le and Ld encoder and decoder prompt lengths, D PLM width, d prompter width.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -20,10 +21,12 @@ from icap.fast_ops import send
 from icap.lists import listed
 from icap.parts import Parts
 from icap.parts import build_parts as build_parts  # It builds the models that a method is given.
+from icap.search import Trie, beam_search
 from icap.single_pass import split_chains
-from model import Prompts, Stack
+from model import Ids, Prompts, Stack
 
 UNSCORED = -100  # `F.cross_entropy` skips a label of this value.
+Generate = Callable[[Ids, Prompts, int], Ids]  # a way to decode, such as `Bart.generate`
 
 
 class Method(nn.Module):
@@ -80,10 +83,13 @@ class Method(nn.Module):
         return loss, stop_loss, logits.detach().max(1).indices == labels
 
     @torch.no_grad()
-    def say(self, contexts: list[Context], limit: int) -> list[tuple[str, float]]:
+    def say(
+        self, contexts: list[Context], limit: int, generate: Generate | None = None
+    ) -> list[tuple[str, float]]:
         """For each context, return what the PLM says and the probability that the chain is over."""
+        generate = generate or self.plm.generate  # By default the PLM decodes greedily.
         prompts, stop = self.prompt(contexts)
-        outputs = self.plm.generate([self.source(context) for context in contexts], prompts, limit)
+        outputs = generate([self.source(context) for context in contexts], prompts, limit)
         stops = [0.0] * len(contexts) if stop is None else stop.float().softmax(1)[:, 1].tolist()
         return list(zip(map(self.tokenizer.decode, outputs), stops, strict=True))
 
@@ -176,7 +182,9 @@ class Chain:
         return Chain(self.facts, self.stops, ended=False)
 
 
-def recall(method: Method, questions: list[str], steps: int, limit: int) -> list[Chain]:
+def recall(
+    method: Method, questions: list[str], steps: int, limit: int, taught: Trie | None = None
+) -> list[Chain]:
     """Iterative prompting. Recall `steps` facts for each question, of at most `limit` tokens each.
 
     Every method takes the same number of steps. `Chain.stopped` cuts off the surplus afterwards.
@@ -186,22 +194,44 @@ def recall(method: Method, questions: list[str], steps: int, limit: int) -> list
     for _ in range(steps):
         # A context is the question and the facts so far. The prompted PLM says the next fact.
         contexts: list[Context] = [(questions[i], *chains[i].facts) for i in unfinished]
-        outputs = method.say(contexts, limit) if contexts else []
+        outputs = next_facts(method, contexts, limit, taught) if contexts else []
         for i, (fact, stop) in zip(unfinished.copy(), outputs, strict=True):
-            if method.fits((questions[i], *chains[i].facts, fact)):
+            if fact is not None and method.fits((questions[i], *chains[i].facts, fact)):
                 chains[i].facts.append(fact)
                 chains[i].stops.append(stop)
-            else:  # The models have no room for another fact.
+            else:  # The search found nothing new, or the models have no room for another fact.
                 unfinished.remove(i)
     return chains
+
+
+def next_facts(
+    method: Method, contexts: list[Context], limit: int, taught: Trie | None = None
+) -> Sequence[tuple[str | None, float]]:
+    """Take one step of recall. The paper decodes greedily, and the search is our addition.
+
+    The search finds the likeliest fact that the chain lacks, or None if its beams hold no such
+    fact. Given `taught`, it considers only those facts.
+    """
+    width = method.settings.beams
+    if width == 1 and taught is None:
+        return method.say(contexts, limit)
+
+    def is_new(i: int, tokens: list[int]) -> bool:
+        return method.tokenizer.decode(tokens) not in ("", *contexts[i][1:])
+
+    search = partial(beam_search, method.plm, width=width, is_new=is_new, taught=taught)
+    return [(fact or None, stop) for fact, stop in method.say(contexts, limit, search)]
 
 
 def recall_at_once(
     method: Method, questions: list[str], limit: int, taught: Iterable[str] = ()
 ) -> list[Chain]:
     """The paper's non-iterative setting: the PLM says the whole chain in a single pass."""
-    outputs = method.say([(question,) for question in listed(questions, "the questions")], limit)
-    chains = [Chain(facts) for facts in split_chains([text for text, _ in outputs], taught)]
+    contexts: list[Context] = [(question,) for question in listed(questions, "the questions")]
+    texts = [text or "" for text, _ in next_facts(method, contexts, limit)]
+    chains = [Chain(facts) for facts in split_chains(texts, taught)]
+    if method.settings.beams > 1:  # Here too, a search says no fact twice.
+        chains = [Chain([fact for fact in dict.fromkeys(chain) if fact]) for chain in chains]
     for question, chain in zip(questions, chains, strict=True):
         while chain.facts and not method.fits((question, *chain.facts)):
             chain.facts.pop()

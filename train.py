@@ -90,7 +90,7 @@ def run_stages(job: Job) -> None:
     for row in job.to_answer():
         read = {split: job.chains(row, split) for split in job.splits_for(row)}
         if row.reader in job.to_train("read"):
-            parts = run.parts(reader_start(row, run))
+            parts = run.reader_parts(reader_start(row, run))
             reader = train_reader(row, parts, dataset, read, machine, job.journal)
             run.save_weights(row.reader, reader)
             del parts, reader

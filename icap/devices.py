@@ -7,7 +7,7 @@ import random
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,7 +109,7 @@ class Machine:
         return int(shared)
 
     def map(
-        self, work: Callable[[list[Item]], list[Result]], items: Sequence[Item], label: str = ""
+        self, work: Callable[[list[Item]], Iterable[Result]], items: Sequence[Item], label: str = ""
     ) -> list[Result]:
         """Run `work` on batches of the items, with no gradient. Return the results in order.
 

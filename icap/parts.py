@@ -155,6 +155,8 @@ def describe(
         return Config.scratch(ARCHITECTURES[role][0], tokenizer.size, *shape), tokenizer
     config = load_config(name, role)
     tokenizer = Tokenizer.load(name)
+    if settings.prefix_space:
+        tokenizer.add_prefix_space()
     if role == "plm":
         # The PLM generates text, so it must spell names as the dataset does, and its start and
         # end tokens must be the tokenizer's.

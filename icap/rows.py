@@ -1,19 +1,20 @@
 """The rows of a run's table of results, and their kinds.
 
 A row's name is a family and perhaps a kind: `icap-stopper` is the family `icap`, of the kind
-`stopper`. `evaluate.recall_chains` recalls for the paper's three kinds. To add a kind, write a
+`stopper`. `evaluate.recall_chains` recalls for the kinds that stand here. To add a kind, write a
 function that recalls, and add it to `KINDS`.
 """
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from data import Dataset, Example, Pair, Template
+from data import Dataset, Example, Pair
 from icap.errors import UserError
 from icap.parts import Parts
+from icap.search import Trie
 from icap.settings import Settings
+from icap.tokenizer import Tokenizer
 from prompter import METHODS, Chain, FineTuning, Method
 
 WITHOUT_RECALL = ("qa", "oracle")  # These rows have a reader, but recall nothing.
@@ -25,45 +26,53 @@ class Scope:
 
     steps: int  # the number of facts in a chain
     limit: int  # the most tokens in a fact or an answer
-    relations: Sequence[str]
+    tokenizer: Tokenizer
     unprompted: Callable[[], Method]  # This returns the enhanced PLM, with no prompt.
-    # The facts that the PLM memorised. No model sees them here. They keep a single pass from being
-    # cut at a "; " inside a name, and re-asking from replacing one true fact by another.
+    # The facts that the PLM memorised. Only the kind "taught" chooses among them. Otherwise they
+    # just keep a single pass from being cut at a "; " inside a name.
     taught: Collection[str] = ()
-    template: Template = Template()
 
     @staticmethod
     def of(parts: Parts, dataset: Dataset) -> "Scope":
         steps = parts.settings.steps or dataset.steps
         limit = dataset.limit(parts.tokenizer.encode)
         unprompted = partial(Method, replace(parts, lengths=(0, 0)))
-        return Scope(steps, limit, dataset.relations, unprompted, dataset.clozes, dataset.template)
+        return Scope(steps, limit, parts.tokenizer, unprompted, dataset.clozes)
 
     @cached_property
-    def rivals(self) -> set[str]:
-        """The taught facts that share their cloze with another, as a parent's two children do."""
-        taught = {fact: self.template.parse(fact, self.relations) for fact in self.taught}
-        objects = Counter(triple[:2] for triple in taught.values() if triple)
-        return {fact for fact, triple in taught.items() if triple and objects[triple[:2]] > 1}
+    def trie(self) -> Trie:
+        """The taught facts, in the form that the search needs."""
+        if not self.taught:
+            raise UserError(
+                "--only-taught needs the facts that the PLM was taught, but it has none"
+            )
+        return Trie(
+            [*tokens, self.tokenizer.eos] for tokens in self.tokenizer.encode_all(self.taught)
+        )
 
 
 @dataclass(frozen=True)
 class Kind:
     """One way to recall with a method."""
 
-    # This is None for the paper's kinds, which stand in `evaluate.recall_chains`.
+    # This is None for the kinds that stand in `evaluate.recall_chains`.
     recall: Callable[[Method, list[str], Scope], list[Chain]] | None
-    # This tells whether a method gets the row, given the settings and whether --reask is on.
+    # This tells whether a method gets the row, given the settings and whether --only-taught is on.
     offered: Callable[[type[Method], Settings, bool], bool]
     # A kind with `pairs` has a training of its own on those pairs, and `--method` can name it.
     pairs: Callable[[list[Example]], list[Pair]] | None = None
 
 
-# `icap/extras/__init__.py` adds our own kind, "reask", to these three.
+def _no_reasking(method: Method, questions: list[str], scope: Scope) -> list[Chain]:
+    raise UserError("icap no longer re-asks. Choose another --row, and pass --only-taught.")
+
+
 KINDS = {
-    "": Kind(None, lambda method, settings, reask: True),
-    "single": Kind(None, lambda method, settings, reask: method.has_single_pass),
+    "": Kind(None, lambda method, settings, _: True),
+    "single": Kind(None, lambda method, settings, _: method.has_single_pass),
     "stopper": Kind(None, lambda method, settings, _: method.has_stopper and settings.has_stopper),
+    "taught": Kind(None, lambda method, settings, only_taught: only_taught),  # This one is ours.
+    "reask": Kind(_no_reasking, lambda *_: False),  # Only stored runs have such rows.
 }
 
 
@@ -102,14 +111,14 @@ class Row(str):
         """A row that recalls nothing is given its chain: the gold one, or for `qa` none."""
         return list(example.facts) if self == "oracle" else []
 
-    def variants(self, settings: Settings, reasking: bool = False) -> list["Row"]:
+    def variants(self, settings: Settings, only_taught: bool = False) -> list["Row"]:
         """List the other rows that use this row's weights, such as `icap-stopper` for `icap`."""
-        if self not in METHODS:
+        if self not in (*METHODS, "unprompted"):
             return []
         return [
             Row(f"{self}-{name}")
             for name, kind in KINDS.items()
-            if not _has_training(name) and kind.offered(self.method, settings, reasking)
+            if not _has_training(name) and kind.offered(self.method, settings, only_taught)
         ]
 
 

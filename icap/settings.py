@@ -53,6 +53,7 @@ class Settings:
     width: int = _flag(96, "the width of models from scratch", least=1)
     heads: int = _flag(4, "their number of attention heads", least=1)
     layers: int = _flag(2, "their number of layers in an encoder or a decoder", least=1)
+    prefix_space: bool = _flag(False, "give a first word the token that it has in a sentence")
     # Every training. There is a recipe for "enhance", each method, "qa", "oracle" and "reader".
     recipes: dict[str, Recipe] = field(default_factory=dict)
     train_seed: int | None = None
@@ -67,6 +68,7 @@ class Settings:
     control: str | None = _flag(None, "reset the PLM", choices=["random-model", "random-embedding"])
     # The methods and the readers. `options` holds what methods declare in `Method.options`.
     steps: int = _flag(0, "facts in a chain (0: as the dataset needs)", below=MOST_STEPS + 1)
+    beams: int = _flag(1, "the width of the search for a fact (1: greedy)", least=1, below=1025)
     # The spread is small, so that the first prompts hardly disturb the PLM.
     projection_std: float = _flag(0.002, "the spread of the projection's initial weights")
     plain_projection: bool = _flag(False, "use PyTorch's default linear layer as the projection")
@@ -144,9 +146,13 @@ SMALL = Settings(
     template=SUBJECT_FIRST,
     plm="facebook/bart-base",
     prompter="distilbert/distilroberta-base",
+    prefix_space=True,
     freeze_embeddings=True,
     filler=False,
     scatter=True,
+    beams=4,
+    # With 0.1, the prompter can collapse to a constant where the prompts matter little, as on R4C.
+    stopper_weight=1.0,
     recipes={
         "enhance": Recipe(5e-4, 17, 24, (0, 2), min_steps=120),
         "icap": Recipe(1e-4, 5, 8, (6, 2)),

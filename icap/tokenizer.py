@@ -73,6 +73,17 @@ class Tokenizer:
         backend.decoder = decoders.Sequence([decoders.Fuse(), decoders.Strip(" ", left=1)])
         return Tokenizer(backend, BART_ROLES)
 
+    def add_prefix_space(self) -> None:
+        """Read every text as if a space stood before it. A saved tokenizer goes on doing so.
+
+        To BART, "carpets" and " carpets" begin with different tokens. With the space, a model that
+        begins its answer or its fact with a word from its input can simply copy that word.
+        """
+        splitter = self.backend.pre_tokenizer
+        if isinstance(splitter, pre_tokenizers.ByteLevel):  # To the others, it makes no difference.
+            splitter.add_prefix_space = True
+            self._seen.clear()
+
     def save(self, folder: str | Path) -> None:
         """Write the files with which `transformers.AutoTokenizer` encodes a text as `join` does."""
         folder = Path(folder)
@@ -96,15 +107,20 @@ class Tokenizer:
         return isinstance(self.backend.model, models.WordLevel)
 
     def _encode(self, text: str) -> list[int]:
-        # This keeps "</s>" in a text four characters. It is set here, as a pickle would lose it.
-        self.backend.encode_special_tokens = True
-        return self.backend.encode(text, add_special_tokens=False).ids
+        return self.encode_all([text])[0]
 
     def encode(self, text: str) -> list[int]:
         """Return the text's token ids. The list is cached, so do not change it."""
         if text not in self._seen:
             self._seen[text] = self._encode(text)
         return self._seen[text]
+
+    def encode_all(self, texts: Iterable[str]) -> list[list[int]]:
+        """Encode many texts at once, which is faster. They are not cached."""
+        # This keeps "</s>" in a text four characters. It is set here, as a pickle would lose it.
+        self.backend.encode_special_tokens = True
+        encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: list[int]) -> str:
         text = self.backend.decode(ids, skip_special_tokens=True).strip()

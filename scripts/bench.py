@@ -1,4 +1,4 @@
-"""Time iCAP's training step and recall against the Hugging Face stack: `python -m scripts.bench`.
+"""Time iCAP's training step, recall and search against `transformers`: `python -m scripts.bench`.
 
 Both sides have the same weights and batches, and must give the same loss or text in fp32. The
 learning rate is 0, so the optimiser does all its work and the weights stay equal.
@@ -33,6 +33,7 @@ from icap.lists import chunks
 from icap.markdown import markdown
 from icap.parts import save_config
 from icap.runs.flags import DTYPES, POSITIVE
+from icap.search import beam_search
 from icap.settings import PAPER, SMALL, Settings
 from icap.tokenizer import Tokenizer
 from model import TIED, Bart, Config, Encoder, Ids, under_their_names
@@ -112,19 +113,22 @@ class _TheirBart(_Theirs):
         ]
         return logits[send(torch.tensor(scored), x.device).unbind(1)]
 
-    def generate(self, sources: Ids, prompts: Any, limit: int) -> Ids:
+    def generate(self, sources: Ids, prompts: Any, limit: int, width: int = 1) -> Ids:
         x, mask = self.inputs(sources, prompts.encoder, 0)
         start = [self.config.eos] + [self.config.bos] * (prompts.decoder.shape[1] + 1)
 
         # `generate` takes no decoder embeddings, so we swap the prompts in at its first step.
         def swap(module: nn.Module, ids: object, y: Tensor) -> Tensor:
-            return _after_first(y[:, [0, -1]], prompts.decoder) if y.shape[1] > 1 else y
+            if y.shape[1] == 1:
+                return y
+            return _after_first(y[:, [0, -1]], prompts.decoder.repeat_interleave(width, 0))
 
         self.model.generation_config.forced_eos_token_id = None
         ids = send(torch.tensor([start] * len(sources)), x.device)
         with self.model.model.decoder.embed_tokens.register_forward_hook(swap):
             inputs = {"inputs_embeds": x, "attention_mask": mask, "decoder_input_ids": ids}
-            outputs = self.model.generate(**inputs, max_new_tokens=limit, num_beams=1)
+            search = {"num_beams": width, "length_penalty": 0.0} if width > 1 else {}
+            outputs = self.model.generate(**inputs, max_new_tokens=limit, **search)
         return outputs[:, len(start) :].tolist()
 
 
@@ -157,17 +161,27 @@ def sides(icap: ICap, steps: int, machine: Machine) -> dict[str, dict[str, Step]
         train.update(model, optimizers[model], scaler)
         return loss.item()
 
+    def limit_for(batch: list[Any]) -> int:
+        """An untrained prompter seldom ends a fact, so both stop at the longest gold length."""
+        return max(len(icap.tokenizer.encode(fact)) for e in batch for fact in e.facts) + 1
+
     def recalling(model: Any, machine: Machine, batch: list[Any]) -> Any:
-        # An untrained prompter seldom ends a fact, so both stop where the longest gold fact does.
-        limit = max(len(icap.tokenizer.encode(fact)) for e in batch for fact in e.facts) + 1
-        loop = partial(recall, model, steps=steps, limit=limit)
+        loop = partial(recall, model, steps=steps, limit=limit_for(batch))
         return [chain.facts for chain in machine.map(loop, [e.question for e in batch])]
 
+    def searching(model: Any, search: Any, machine: Machine, batch: list[Any]) -> Any:
+        """Search for the last fact of each chain. Neither side looks for a repeated fact."""
+        generate = partial(search, width=SMALL.beams)
+        say = partial(model.say, limit=limit_for(batch), generate=generate)
+        return [fact for fact, _ in machine.map(say, [(e.question, *e.facts[:-1]) for e in batch])]
+
+    searches = {"ours": partial(beam_search, icap.plm), "peer": peer.plm.generate}
     both = {"ours": icap, "peer": peer}
     padded: dict[str, Step] = {"padded": partial(training, peer, AUTHORS_PADDING)}
     return {
         "train": {side: partial(training, both[side], (0, 0)) for side in both} | padded,
         "recall": {side: partial(recalling, both[side]) for side in both},
+        "search": {side: partial(searching, both[side], searches[side]) for side in both},
     }
 
 
@@ -200,11 +214,12 @@ def measure(args: argparse.Namespace, machine: Machine) -> dict[str, Any]:
     batches: Any = {
         "train": [pairs for _, pairs, _ in drawn],
         "recall": chunks(examples, args.batch),
+        "search": chunks(examples, args.batch),
     }
     if args.compile:  # Past its limit of graphs, Dynamo would silently run the plain code.
         torch._dynamo.config.fail_on_recompile_limit_hit = True
         train.compile_layers(icap)
-        del steps["recall"]  # Decoding is never compiled.
+        del steps["recall"], steps["search"]  # Decoding is never compiled.
     return {work: race(steps[work], batches[work][: args.repeats], machine) for work in steps}
 
 

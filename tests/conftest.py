@@ -31,7 +31,7 @@ CPU = Machine(torch.device("cpu"))
 NO_SCALER = torch.GradScaler("cpu", enabled=False)
 # Enough to pass through every stage in a moment.
 SMOKE = "--width 16 --heads 2 --layers 1 --max-examples 7 --max-steps 2 --device cpu".split()
-source._OUR_FILES[ROOT.resolve() / "scripts/bench.py"] = ""  # Tests import it, but no run does.
+source._OUR_FILES |= dict.fromkeys(ROOT.resolve().glob("scripts/*"), "")  # No run imports these.
 torch.set_num_threads(1)  # models this small gain nothing from more
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore Ctrl-C
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup would ignore this

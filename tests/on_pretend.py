@@ -42,7 +42,7 @@ def command(out, *flags):
 
 
 def test_every_stage_and_method_runs_answers_and_reports(tmp_path, capsys):
-    rows = [*METHODS, "icap-reask", "prefix-single"]
+    rows = [*METHODS, "icap-taught", "prefix-single"]
     flags = "--method all --scatter --control random-embedding --steps 2".split()
     command(tmp_path, *flags, "--max-steps", 1, "--read-rows", "icap", "pointer-stopper", "qa")
     assert "pretend" in capsys.readouterr().err
@@ -131,7 +131,8 @@ def test_reading_a_value_counts_as_a_wait():
 def test_inference_stays_where_the_model_is(parts, world):
     method, examples = ICap(parts).to(pretend.DEVICE), world.splits["test"]
     scope, questions = Scope.of(parts, world), [example.question for example in examples]
-    chains = evaluate.recall_chains(method, questions, scope, "reask")
+    method.settings = replace(method.settings, beams=2)
+    chains = evaluate.recall_chains(method, questions, scope, "taught")
     evaluate.read_answers(method, questions, chains, scope)
     evaluate.validate(method, data.step_pairs(examples))
     evaluate.knowledge(world, scope)

@@ -23,7 +23,7 @@ def ships(tmp_path_factory):
 
 
 def test_ask_shows_each_step_and_names_unknown_words(finished, capsys):
-    text = output(capsys, finished, "--ask", "Who is the zebra?", "--row", "icap", "--reask")
+    text = output(capsys, finished, "--ask", "Who is the zebra?", "--row", "icap")
     assert "read as <unk>: zebra" in text and "Answer:" in text
     assert len(re.findall(r"stop probability \d\.\d\d; most attended: \S+", text)) == 3
     assert "too long" in refusal(evaluate.main, [str(finished), "--ask", "Who " * 600])

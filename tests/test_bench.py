@@ -13,10 +13,10 @@ from prompter import ICap
 from scripts import bench
 
 
-@pytest.mark.parametrize("work", ["train", "recall"])
+@pytest.mark.parametrize("work", ["train", "recall", "search"])
 def test_the_benchmarks_peer_computes_what_we_do(parts, world, work):
     steps = bench.sides(ICap(replace(parts, lengths=(3, 3))), world.steps, CPU)[work]
-    batch = (world.examples if work == "recall" else data.step_pairs(world.examples))[:5]
+    batch = (data.step_pairs(world.examples) if work == "train" else world.examples)[:5]
     ours, *others = (step(CPU, batch) for step in steps.values())
     assert others == [pytest.approx(ours, rel=1e-4) if work == "train" else ours] * len(others)
 
@@ -35,6 +35,6 @@ def test_the_benchmark_refuses_to_time_sides_that_disagree():
 
 def test_the_benchmarks_json_has_the_documented_keys(capsys):
     bench.main("--random tiny --batch 2 --repeats 1 --device cpu --json".split())
-    assert {"train_vs_peer", "train_vs_padded", "recall_vs_peer"} < {
+    assert {"train_vs_peer", "train_vs_padded", "recall_vs_peer", "search_vs_peer"} < {
         *json.loads(capsys.readouterr().out)
     }

@@ -3,7 +3,6 @@
 import random
 import re
 import shutil
-import textwrap
 
 import nbclient
 import nbformat
@@ -15,7 +14,6 @@ from tutorial_cells import CELLS, short, solved
 
 import data
 import evaluate
-import model
 import prompter
 from icap.runs.folder import Run
 from prompter import METHODS
@@ -63,7 +61,7 @@ def test_the_manuals_python_runs(tmp_path, finished, monkeypatch, capsys):
     assert "evi_r_star" in capsys.readouterr().out and len(names["replies"]) == 2
 
 
-BAG, LORA, BEAM = re.findall(
+BAG, LORA = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/ablations.md").read_text("utf-8"), re.S
 )
 
@@ -71,9 +69,9 @@ BAG, LORA, BEAM = re.findall(
 def test_the_manuals_new_prompter_runs_through_every_stage(tmp_path, monkeypatch):
     monkeypatch.setitem(METHODS, "bag", None)  # so that the entry goes away after the test
     exec(BAG, vars(prompter).copy())
-    run = Run.open(smoke(tmp_path, "--method", "bag", "--reask", "--hidden", 5), CPU)
+    run = Run.open(smoke(tmp_path, "--method", "bag", "--only-taught", "--hidden", 5), CPU)
     assert run.load("bag").writer[1].out_features == 5
-    assert "em" in results(run)["rows"]["bag-reask"]
+    assert "em" in results(run)["rows"]["bag-taught"]
 
 
 @pytest.mark.slow
@@ -102,49 +100,6 @@ def test_the_manuals_lora_lives_in_a_script_that_counts_as_source(checkout):
         in python("lora.py", "--from", "a", "--out", "b", "--read-rows", "lora").stderr
     )
     assert "b: edited lora.py" in python("evaluate.py", "a", "b", "--compare").stdout
-
-
-@pytest.mark.slow
-def test_the_manuals_beam_search_takes_one_edit_and_one_command(checkout, finished):
-    root, python = checkout
-    source, start = (
-        (root / "model.py").read_text("utf-8"),
-        "    @torch.no_grad()\n    def generate(",
-    )
-    edited = source.replace(
-        start, textwrap.indent(BEAM, "    ") + "\n" + start.replace("generate", "greedy")
-    )
-    (root / "model.py").write_text(edited, "utf-8")
-    said = python(
-        "train.py",
-        "--from",
-        finished,
-        "--out",
-        "b",
-        "--method",
-        "icap",
-        "--stage",
-        "recall",
-        "read",
-    )
-    assert "| icap " in said.stdout and "\nicap: 2 steps" not in said.stderr
-    said = python("evaluate.py", finished, "b", "--compare").stdout
-    assert "b: edited model.py" in said and "copied the PLM, the oracle and icap" in said
-
-
-def test_the_manuals_beam_search_is_greedy_with_one_beam_and_no_worse_with_many(parts):
-    exec(BEAM, names := vars(model).copy())
-    plm, sources, generate = parts.plm.eval(), [[0, 9, 2], [0, 7, 8, 2]], names["generate"]
-    plm.logit_bias[0, 2] = -99  # so that every output has two tokens
-    prompts = model.Prompts(torch.randn(2, 3, 32), torch.randn(2, 2, 32))
-    greedy, beamed = plm.generate(sources, prompts, 2), generate(plm, sources, prompts, 2, 30)
-    assert generate(plm, sources, prompts, 2, 1) == greedy != beamed
-
-    def likelihood(said):
-        scores = plm(sources, said, prompts).log_softmax(1).view(2, 3, -1)[:, :2]
-        return scores.gather(2, torch.tensor(said)[..., None]).sum()
-
-    assert likelihood(beamed) > likelihood(greedy)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def go_on(tmp_path, name, flags):
     return folder
 
 
-@pytest.mark.parametrize("name", ["1", "2", "3", "3-own-method", "4", "5"])
+@pytest.mark.parametrize("name", ["1", "2", "3", "3-own-method", "4", "5", "6"])
 def test_a_finished_run_of_each_format_scores_answers_and_reports(capsys, tmp_path, name):
     folder = FORMATS / name
     before, stored = contents(folder), json.loads((folder / "results.json").read_text())
@@ -93,6 +93,7 @@ def test_a_run_cut_in_a_retired_round_goes_on_from_its_weights(tmp_path, monkeyp
         ("3", "--cite --extra-questions 2"),
         ("4", "--ignore-edits"),
         ("5", "--ignore-edits"),
+        ("6", "--ignore-edits --beams 2"),
     ],
 )
 def test_a_finished_run_takes_a_new_method_but_no_other_setting(tmp_path, name, flags):
@@ -123,7 +124,7 @@ def test_a_variant_of_an_older_run_keeps_its_typed_flags_and_gets_todays_default
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 6}')
+    (tmp_path / "run.json").write_text('{"format": 7}')
     assert "Upgrade" in refusal(evaluate.main, [str(tmp_path)])
 
 

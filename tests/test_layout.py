@@ -13,7 +13,7 @@ LAYERS = [
     "icap torchrun errors text lists markdown single_pass files",
     "hub tensors settings devices fast_ops",
     "data model",
-    "tokenizer_files tokenizer parts",
+    "tokenizer_files tokenizer parts search",
     "prompter",
     "rows checkpoints attention",
     "extras",

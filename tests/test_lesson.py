@@ -4,12 +4,12 @@ import json
 
 import pytest
 import torch
-from conftest import SMOKE, parse_flags, rows_of, scored, smoke, text
+from conftest import SMOKE, parse_flags, rows_of, scored, smoke
 
 import data
 import evaluate
 import train
-from data import Cloze, Triple
+from data import Cloze
 from icap import rows
 from icap.checkpoints import Journal, read_log
 from icap.corpora import load_dataset
@@ -63,7 +63,9 @@ def scripted(tmp_path_factory):
     """A run whose models say set things, with what each training was given and started from."""
     optimise, trainings = train.optimise, {}
 
-    def say(method, contexts, limit):
+    def say(method, contexts, limit, search=None):
+        if search:
+            return [(f"Taught is father of {len(c)}", 0.0) for c in contexts]
         if isinstance(contexts[0][0], Cloze):
             return [("Mended" + context[0].after, 0.0) for context in contexts]
         if method.lengths == (0, 0):  # a reader answers with the last thing that it read
@@ -80,7 +82,7 @@ def scripted(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Method, "say", say)
         patch.setattr(train, "optimise", spy)
-        methods = ["--method", "icap", "finetune", "prefix-single", "qa", "--reask"]
+        methods = ["--method", "icap", "finetune", "prefix-single", "qa", "--only-taught"]
         run = Run.open(smoke(tmp_path_factory.mktemp("scripted"), *methods))
     return run, trainings, load_dataset("world", sizes=(7, 7, 7)).splits
 
@@ -88,7 +90,7 @@ def scripted(tmp_path_factory):
 CHAINS = {
     "icap": [f"Garbled is father of {step}" for step in (1, 2, 3)],
     "icap-stopper": [f"Garbled is father of {step}" for step in (1, 2)],
-    "icap-reask": [f"Mended is father of {step}" for step in (1, 2, 3)],
+    "icap-taught": [f"Taught is father of {step}" for step in (1, 2, 3)],
     "prefix-single": ["Garbled is father of 1"],
 }
 
@@ -136,21 +138,10 @@ def test_a_new_kind_of_row_is_one_entry(tmp_path, monkeypatch):
     assert len(evaluate.load(tmp_path, "icap-first").ask("Who is").facts) == 1
 
 
-def test_reasking_keeps_a_right_fact_whose_cloze_has_several_objects(parts, monkeypatch):
-    def say(method, contexts, limit):
-        return [("Cy" + c[0].after if isinstance(c[0], Cloze) else c[0], 0.0) for c in contexts]
-
-    monkeypatch.setattr(Method, "say", say)
-    taught = [text(Triple("Al", "child", name)) for name in ("Bo", "Cy")]
-    scope = Scope(1, 9, ["child"], lambda: Method(parts), taught=taught)
-    chains = evaluate.recall_chains(Method(parts), [taught[0], "X is child of Al"], scope, "reask")
-    assert [chain.facts for chain in chains] == [[taught[0]], [taught[1]]]
-
-
 def test_a_single_pass_does_not_cut_a_name_that_holds_the_joiner(parts, monkeypatch):
     facts = ["Al is director of Love; Actually", "A; B; C is child of Al", "x is y of z"]
     monkeypatch.setattr(Method, "say", lambda *_: [("; ".join(facts), 0.0)])
-    scope = Scope(3, 9, [], lambda: None, taught=facts)
+    scope = Scope(3, 9, parts.tokenizer, lambda: None, taught=facts)
     assert evaluate.recall_chains(Method(parts), ["q"], scope, "single") == [Chain(facts)]
 
 

@@ -16,7 +16,7 @@ from icap.checkpoints import Training
 from icap.corpora import load_dataset
 from icap.extras.enhancing import Filler, Scattering
 from icap.extras.noise import swap_names
-from icap.settings import AUTHORS_TEMPLATE, SUBJECT_FIRST, TINY, Recipe, Settings, preset
+from icap.settings import SUBJECT_FIRST, TINY, Recipe, Settings, preset
 from prompter import METHODS, FineTuning, Method, build_parts
 
 
@@ -189,18 +189,6 @@ def test_only_a_prompters_training_hides_the_context(world, monkeypatch, name, h
 def test_the_context_is_hidden_only_on_the_world():
     cases = [("tiny", "world"), ("tiny", "mine"), ("small", "2wiki"), ("paper", "2wiki")]
     assert [preset(*case).hide_context for case in cases] == [True, False, False, False]
-
-
-@pytest.mark.parametrize("template, space", [(SUBJECT_FIRST, " "), (AUTHORS_TEMPLATE, "")])
-def test_a_reader_learns_an_answer_with_the_space_that_it_has_in_the_chain(parts, template, space):
-    dataset = load_dataset("world", sizes=(6, 2, 2), template=template)
-    examples = dataset.splits["train"]
-    pairs = data.reader_pairs(examples, [example.facts for example in examples])
-    for name, expected in (("oracle", space), ("reader-icap", space), ("icap", "")):
-        training = Training(name, FineTuning(parts), Recipe(1, 1, 1), pairs, pairs[:2])
-        adapted = extras.adapt(training, dataset)
-        targets = [pair.target for pair in (*adapted.pairs, *adapted.valid)]
-        assert targets == [expected + pair.target for pair in (*pairs, *pairs[:2])]
 
 
 @pytest.mark.parametrize("name, share", [("icap", 0.02), ("balanced", 0.26)])

@@ -9,10 +9,9 @@ from conftest import CPU, NO_SCALER, gradients, results
 
 import data
 import train
-from data import Cloze
-from icap.rows import KINDS, Scope
 from icap.runs.folder import Run
-from prompter import METHODS, FineTuning, ICap, Method, PromptTuning, recall, recall_at_once
+from icap.settings import Settings
+from prompter import METHODS, FineTuning, ICap, PromptTuning, recall, recall_at_once
 from scripts import bench
 
 
@@ -89,6 +88,8 @@ def test_icap_writes_prompts_from_the_context_and_prompt_tuning_does_not(parts):
 class Scripted:
     """Says how many parts its context has. The question is the step at which to stop."""
 
+    settings = Settings()
+
     def __init__(self, room=99):
         self.calls, self.room = [], room
 
@@ -134,21 +135,6 @@ def test_fine_tuning_can_leave_the_embeddings_alone(parts):
     frozen = replace(parts, settings=replace(parts.settings, freeze_embeddings=True))
     names = [key for key, p in FineTuning(frozen).named_parameters() if not p.requires_grad]
     assert names == ["plm.tokens.weight"]
-
-
-def test_reasking_masks_the_object_of_triples_and_goes_on_with_the_new_fact(parts, monkeypatch):
-    method, plm, asked = Method(parts), Method(parts), []
-    method.say = lambda contexts, _: [(c[-1].replace("Mended", "Again"), 0.0) for c in contexts]
-    mended = [("Mended is director of Al", 0.0)]
-    monkeypatch.setattr(Method, "say", lambda _, contexts, limit: asked.extend(contexts) or mended)
-    questions = ["no template", "Garbled is director of Red 2", "x is mayor of y"]
-    chains = KINDS["reask"].recall(method, questions, Scope(2, 9, ["director"], lambda: plm))
-    assert [chain.facts[0] for chain in chains] == [
-        questions[0],
-        "Mended is director of Al",
-        questions[2],
-    ]
-    assert asked == [(Cloze("", " is director of Red 2"),), (Cloze("", " is director of Al"),)]
 
 
 def test_a_frozen_encoder_has_no_dropout_beside_a_decoder_that_is_trained(parts):

@@ -51,7 +51,7 @@ def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
 
 def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished):
     page = page_of(finished)
-    for part in ("<dt>Evi.R*</dt>", "<dt>-reask</dt>", "--width 16", "2 hops", "never taught"):
+    for part in ("<dt>Evi.R*</dt>", "<dt>-taught</dt>", "--width 16", "2 hops", "never taught"):
         assert part in page
     assert re.search(
         "(?s)<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune|pointer)", page

@@ -33,8 +33,10 @@ from prompter import METHODS, FineTuning, ICap, Method
 ROWS = {"unprompted", "icap", "icap-stopper", "qa", "oracle"} | {
     name + form for name in ("prompt", "prefix", "finetune") for form in ("", "-single")
 }
-REASKED = {f"{name}-reask" for name in METHODS if name != "pointer"}
-ON_TRIPLES = REASKED | {"pointer", "pointer-stopper", "balanced", "balanced-stopper"}
+ROWS |= {f"{name}-taught" for name in ("unprompted", "icap", "prompt", "prefix", "finetune")}
+ON_TRIPLES = {
+    name + kind for name in ("pointer", "balanced") for kind in ("", "-stopper", "-taught")
+}
 
 
 def test_accumulation_gives_the_whole_batchs_gradient(parts, world):
@@ -84,8 +86,6 @@ def test_every_method_runs_on_each_of_the_papers_datasets(shared, tmp_path, name
     rows = rows_of(smoke(tmp_path / "run", *flags, "--method", "all", "--max-examples", 3))
     assert set(rows) == ROWS | (ON_TRIPLES if name == "2wiki" else set())
     assert set(rows["icap"]) == {"n", "exact", *metrics.split()}
-    if name != "2wiki":
-        assert "not triples" in refusal(smoke, tmp_path / "other", *flags, "--reask")
 
 
 def test_the_small_preset_slices_the_papers_data_but_not_yours():
@@ -215,7 +215,7 @@ def test_a_group_of_parameters_keeps_its_own_rate_and_is_clipped_with_the_rest(
 
 
 def test_the_output_names_the_additions_that_were_on(finished, tmp_path, capsys):
-    line = "filler, hiding the context, copied embeddings, balancing, the pointer, re-asking."
+    line = "filler, hiding the context, copied embeddings, balancing, the pointer, only taught"
     assert line in output(capsys, finished)
     smoke(
         tmp_path,
@@ -233,7 +233,7 @@ def test_every_part_follows_the_template_and_two_wordings_can_be_compared(
 ):
     asked, say = [], Method.say
 
-    def saying(method, contexts, limit):
+    def saying(method, contexts, limit, generate=None):
         asked.extend(context[0] for context in contexts if isinstance(context[0], data.Cloze))
         return [("Al: father = Bo", stop) for _, stop in say(method, contexts, limit)]
 
@@ -244,10 +244,9 @@ def test_every_part_follows_the_template_and_two_wordings_can_be_compared(
         "--method",
         "icap",
         "pointer",
-        "--reask",
     ]
     run = Run.open(smoke(tmp_path, *flags, "--scatter", "--swap-names", "--read-rows", "oracle"))
     assert all(" = " in fact for fact in [*run.known(), *run.gold[0].facts])
-    assert ("Al: father =", "") in asked and all(own.before.endswith(" =") for own in asked)
+    assert asked and all(own.before.endswith(" =") for own in asked)
     (other,) = json.loads(output(capsys, finished, tmp_path, "--compare", "--json"))["others"]
     assert other["changed"]["--template"][1] == flags[1] and "exact" in other["rows"]["icap"]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import data
-from data import Dataset, Pair
+from data import Dataset
 from icap.checkpoints import Training
 from icap.extras.citing import answer_after_citing as answer_after_citing
 from icap.extras.citing import cited
@@ -13,15 +13,13 @@ from icap.extras.enhancing import Filler, Scattering
 from icap.extras.items import with_items as with_items
 from icap.extras.noise import Balanced, balance, hide_context, swap_names
 from icap.extras.pointer import Pointer
-from icap.extras.reasking import REASK
-from icap.rows import KINDS, WITHOUT_RECALL, Row
+from icap.rows import WITHOUT_RECALL, Row
 from icap.settings import SCRATCH, SUBJECT_FIRST, Settings
 from prompter import METHODS, Method
 
-# These are all of our methods and kinds of row. They join the paper's as soon as this package is
-# imported, so that a script finds METHODS["pointer"] without having to call anything first.
+# These are all of our methods. They join the paper's as soon as this package is imported, so that
+# a script finds METHODS["pointer"] without having to call anything first.
 METHODS.update(pointer=Pointer, balanced=Balanced)
-KINDS.update(reask=REASK)
 
 
 def adapt(training: Training, dataset: Dataset) -> Training:
@@ -69,18 +67,11 @@ def _adapt_reader(training: Training, dataset: Dataset) -> Training:
         training = replace(training, pairs=pairs, valid=valid)
     if settings.swap_names:
         training = swap_names(training, dataset)
-    if dataset.relations and not dataset.template.pattern.startswith("{object}"):
-        training = replace(training, pairs=spaced(training.pairs), valid=spaced(training.valid))
     return training
 
 
 def _hides_context(method: type[Method], settings: Settings) -> bool:
     return settings.hide_context and method.has_prompter and not issubclass(method, Pointer)
-
-
-def spaced(pairs: Sequence[Pair]) -> list[Pair]:
-    """Let a reader say " Mecca", the token that it reads after "is", and not "M" and "ecca"."""
-    return [pair._replace(target=f" {pair.target}") for pair in pairs]
 
 
 def answers(training: str) -> bool:
@@ -94,9 +85,11 @@ def additions(settings: Settings, rows: Sequence[Row], has_triples: bool = True)
     has_prompter = any(method.has_prompter for method in methods)
     used = {
         "subject-first wording": settings.template == SUBJECT_FIRST and has_triples,
+        "prefix space": settings.prefix_space,
         "scattering": settings.enhances and settings.scatter,
         "filler": settings.enhances and settings.filler and not settings.scatter,
         "list items": settings.enhances and settings.mask == "items",
+        "beam search": settings.beams > 1,
         "hiding the context": any(_hides_context(method, settings) for method in methods),
         "copied embeddings": settings.copies_embeddings and has_prompter,
         "swapped names": settings.swap_names and has_triples,
@@ -104,6 +97,7 @@ def additions(settings: Settings, rows: Sequence[Row], has_triples: bool = True)
         "citing": settings.cite,
         "balancing": any(issubclass(method, Balanced) for method in methods),
         "the pointer": any(issubclass(method, Pointer) for method in methods),
+        "only taught facts": any(row.kind == "taught" for row in rows),
         "re-asking": any(row.kind == "reask" for row in rows),
     }
     return [name for name, on in used.items() if on]

@@ -12,7 +12,7 @@ from data import Cloze, Context, Example, Pair, Triple
 from icap.fast_ops import send
 from icap.parts import Parts
 from icap.tokenizer import WORD, Tokenizer
-from prompter import Method
+from prompter import Generate, Method
 
 _LONGEST_SPAN = 25  # A subject has at most this many words and signs.
 
@@ -78,9 +78,11 @@ class Pointer(Method):
             written.append((cloze, stop.softmax(0)[1].item()))
         return written
 
-    def say(self, contexts: list[Context], limit: int) -> list[tuple[str, float]]:
+    def say(
+        self, contexts: list[Context], limit: int, generate: Generate | None = None
+    ) -> list[tuple[str, float]]:
         clozes, stops = zip(*self.point(contexts), strict=True)
-        outputs = super().say([(cloze,) for cloze in clozes], limit)
+        outputs = super().say([(cloze,) for cloze in clozes], limit, generate)
         return [(fact, stop) for (fact, _), stop in zip(outputs, stops, strict=True)]
 
     def shown(self, contexts: list[Context]) -> list[Context]:

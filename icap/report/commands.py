@@ -56,7 +56,7 @@ def _text(args: argparse.Namespace, judge: Judge) -> str:
     if args.ask is not None or args.ask_file:
         questions = read_lines(args.ask_file) if args.ask_file else {"--ask": args.ask}
         run = open_on_device(args.runs[0], args.device, args.dtype)
-        return Reasoner(run, judge, args.row, args.reask).reply_to(questions, args.json)
+        return Reasoner(run, judge, args.row, args.only_taught).reply_to(questions, args.json)
     if args.compare:  # A comparison lists the edited files itself, so it needs no warning.
         sides = sides_of([scored(Run.open(path), judge) for path in args.runs])
         return compare.as_json(sides) if args.json else compare.as_text(sides)
@@ -98,8 +98,10 @@ def clash_of(args: argparse.Namespace) -> str:
         return "--ask, --ask-file, --errors and, without --compare, --report take one run folder"
     if args.report and args.json:
         return "--report takes no --json"
-    if args.reask and not asks:
-        return "--reask goes with --ask or --ask-file"
+    if args.only_taught and not asks:
+        return (
+            "--only-taught goes with --ask or --ask-file. For rows of scores, give it to train.py."
+        )
     if args.row and not (args.runs and (asks or args.errors or args.report)):
         return "--row goes with a run folder, and --ask, --ask-file, --errors or --report"
     return ""

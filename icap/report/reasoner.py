@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from data import Context
+from data import Context, Template
 from icap.errors import UserError, warn
 from icap.extras.citing import cite
-from icap.extras.reasking import Reasking
 from icap.report.replies import Reply
 from icap.report.results import Judge, showcase
 from icap.report.speller import Speller
@@ -15,18 +14,19 @@ from icap.report.steps import Step, describe_step
 from icap.rows import Row
 from icap.runs.folder import Run
 from icap.text import clean_text, visible
-from prompter import Chain
+from prompter import Chain, next_facts
 
 
 class Reasoner:
     """The method and the reader of one row of a saved run. It recalls and reads as the run did."""
 
-    def __init__(self, run: Run, judge: Judge, name: str | None, reask: bool = False) -> None:
+    def __init__(self, run: Run, judge: Judge, name: str | None, only_taught: bool = False) -> None:
         row = showcase(run, name)
-        if reask and row.training != row.family:
-            raise UserError("--reask works between the steps of a chain; name an iterative row")
-        if reask and not row.kind and Row(f"{row}-reask").reader in run.trained:
-            row = Row(f"{row}-reask")
+        if only_taught and row.kind not in ("", "stopper", "taught"):
+            raise UserError("--only-taught holds each step to a taught fact; name an iterative row")
+        if only_taught and Row(f"{row}-taught").reader in run.trained:
+            row = Row(f"{row}-taught")
+        self.only_taught = only_taught or row.kind == "taught"
         self.row = row
         self.judge = judge
         self.machine = run.machine
@@ -34,11 +34,9 @@ class Reasoner:
         self.taught = run.taught()
         self.by_rule = bool(run.gold[0].hypernym)
         self.method = run.load(row.training)
-        self.recaller = self.method
-        if reask and row.kind != "reask":
-            self.recaller = Reasking(self.method, self.scope)
         self.reader = run.load(row.reader) if row.reader in run.trained else None
-        triples = filter(None, (self.scope.template.parse(f, run.relations) for f in self.taught))
+        template = Template(run.settings.template)
+        triples = filter(None, (template.parse(fact, run.relations) for fact in self.taught))
         names = [name for triple in triples for name in (triple.subject, triple.object)]
         questions = run.questions()
         self.spell = Speller(questions, names, self.method.tokenizer.has_whole_words)
@@ -72,15 +70,37 @@ class Reasoner:
             if not self.method.fits((questions[-1],)):
                 raise UserError(f"{origin}: the question is too long for this run's models")
 
-        kind = self.row.kind
-        chains = self.judge.recall_chains(self.recaller, questions, self.scope, kind, self.machine)
+        chains = self._chains(questions)
         answers = self._answers(questions, chains)
         citations = self._citations(questions, chains)
         pairs = list(zip(questions, chains, strict=True))
         steps = self.machine.map(lambda batch: [self._steps(*pair) for pair in batch], pairs)
+        if self.only_taught:
+            self._mark_forced(questions, steps)
         facts = [chain.facts for chain in chains]
         unknown = map(self.method.tokenizer.unknown_words, questions)
         return list(map(Reply, typed, questions, facts, answers, citations, steps, unknown))
+
+    def _chains(self, questions: list[str]) -> list[Chain]:
+        kind = "taught" if self.only_taught else self.row.kind
+        chains = self.judge.recall_chains(self.method, questions, self.scope, kind, self.machine)
+        return [chain.stopped() for chain in chains] if self.row.kind == "stopper" else chains
+
+    def _mark_forced(self, questions: list[str], chains: list[list[Step]]) -> None:
+        """Take each step again without the list of facts, and note where the PLM then differs.
+
+        Held to the list, the PLM says a true fact even about a name that it has never met.
+        """
+        contexts: list[Context] = []
+        for question, steps in zip(questions, chains, strict=True):
+            facts = [step["fact"] for step in steps]
+            contexts += [(question, *facts[:j]) for j in range(len(facts))]
+        outputs = self.machine.map(
+            partial(next_facts, self.method, limit=self.scope.limit), contexts
+        )
+        all_steps = [step for steps in chains for step in steps]
+        for step, (fact, _) in zip(all_steps, outputs, strict=True):
+            step["forced"] = fact != step["fact"]
 
     def _answers(self, questions: list[str], chains: list[Chain]) -> Sequence[str | None]:
         if self.by_rule:

@@ -9,6 +9,13 @@ from icap.report.steps import Step, details
 from prompter import Chain
 
 
+def _doubt(step: Step) -> str:
+    """Say what is doubtful about a step's fact. The result is empty if nothing is."""
+    if step.get("taught") is False:
+        return "never taught"
+    return "not the PLM's own choice" if step.get("forced") else ""
+
+
 @dataclass(frozen=True)
 class Reply:
     """What a run says to a question. Printed, it shows the chain step by step."""
@@ -23,13 +30,15 @@ class Reply:
 
     @property
     def doubts(self) -> list[str]:
-        """Why the answer may be wrong: it rests on an unknown word, or on an untaught fact."""
+        """Why the answer may be wrong: it rests on an unknown word, or on a doubtful fact."""
         doubts = [f"The run does not know the word {word}." for word in dict.fromkeys(self.unknown)]
+        if not self.steps:
+            doubts.append("No fact was recalled.")
         stops = [step.get("stop", 0.0) for step in self.steps]
         needed = len(Chain(self.facts, stops).stopped().facts)  # Any later facts are surplus.
         for number, step in enumerate(self.steps[:needed], 1):
-            if step.get("taught") is False:
-                doubts.append(f"Fact {number} was never taught.")
+            if _doubt(step):
+                doubts.append(f"Fact {number} was {_doubt(step)}.")
         return doubts
 
     def as_json(self) -> str:
@@ -53,7 +62,7 @@ class Reply:
         if self.unknown:
             lines.append(f"Outside this run's vocabulary, read as <unk>: {', '.join(self.unknown)}")
         for number, step in enumerate(self.steps, 1):
-            mark = "  (never taught)" if step.get("taught") is False else ""
+            mark = f"  ({_doubt(step)})" if _doubt(step) else ""
             lines.append(f"  {number}. {step['fact']}{mark}")
             if details(step):
                 lines.append(f"     {details(step)}")

@@ -65,7 +65,7 @@ def parse_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> argp
     stages: dict[str, Any] = {"nargs": "+", "type": str.lower, "choices": STAGES, "default": STAGES}
     add("stage", "run only these stages", **stages)
     add("single-pass", "let each method say the whole chain at once", action="store_true")
-    add("reask", "also recall with the PLM filling in each object again", action="store_true")
+    add("only-taught", "also recall with the search held to the taught facts", action="store_true")
     add("read-rows", "train readers only for these and the oracle", nargs="+", metavar="ROW")
     add("ignore-edits", "go on with a run although the source has changed", action="store_true")
     add("json", "print JSON in place of a table", action="store_true")

@@ -16,7 +16,7 @@ from icap.errors import UserError, warn
 from icap.files import read_json, read_rows, stems, write_records
 from icap.parts import Parts, build_bart, build_prompter, load_config, save_bart
 from icap.rows import WITHOUT_RECALL, Row, Scope
-from icap.runs import source
+from icap.runs import migrate, source
 from icap.runs.record import Record, read_record, write_record
 from icap.settings import SCRATCH
 from icap.tensors import copy_tensors, read_tensors, write_tensors
@@ -157,6 +157,14 @@ class Run(Record):
             plm, tokenizer, self.settings, None, prompter, self.relations, template, self.limit
         )
 
+    def reader_parts(self, bart: Bart) -> Parts:
+        """Put the parts for a reader's training together. It keeps the tokens of its run."""
+        parts = self.parts(bart)
+        if not self.relations:
+            return parts
+        tokenizer = migrate.reader_tokenizer(self.first_format, self.settings, parts.tokenizer)
+        return replace(parts, tokenizer=tokenizer)
+
     def _prompter(self, pretrained: bool) -> tuple[Encoder, Tokenizer]:
         folder = self.path / "prompter"
         name = self.origin("prompter") if pretrained else SCRATCH
@@ -185,8 +193,8 @@ class Run(Record):
 
     def scope(self) -> Scope:
         unprompted = cache(partial(self.load, "unprompted"))
-        template = Template(self.settings.template)
-        return Scope(self.steps, self.limit, self.relations, unprompted, self.known(), template)
+        tokenizer = Tokenizer.load(self.path / "plm")
+        return Scope(self.steps, self.limit, tokenizer, unprompted, self.known())
 
     # Predictions.
 

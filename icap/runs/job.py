@@ -7,22 +7,21 @@ from dataclasses import dataclass
 from data import Dataset
 from icap.checkpoints import Journal
 from icap.errors import UserError, tell, warn
-from icap.extras import Balanced, Pointer, reasking
+from icap.extras import Balanced, Pointer
 from icap.files import write_json
 from icap.rows import WITHOUT_RECALL, Row, method_names
 from icap.runs.folder import Run
+from icap.settings import Settings
 from prompter import METHODS
 
 
-def methods_for(args: argparse.Namespace, dataset: Dataset) -> list[Row]:
+def methods_for(args: argparse.Namespace, dataset: Dataset, settings: Settings) -> list[Row]:
     """Expand `all`, without the methods that do not suit the data. Refuse one that is named."""
     plain = [e for e in (*dataset.examples, *dataset.extra) if len(e.triples) < len(e.facts)]
     offered = list(map(Row, method_names()))
     unfit = [row for row in offered if plain and issubclass(row.method, Pointer | Balanced)]
-    if args.reask:
-        reasking.require_triples(bool(dataset.relations))
     if "all" in args.method:
-        args.reask = bool(dataset.relations)
+        args.only_taught |= settings.enhances
         return [row for row in offered if row not in unfit]
     rows = [Row(f"{n}-single" if args.single_pass and n in METHODS else n) for n in args.method]
     for row in rows:
@@ -31,8 +30,8 @@ def methods_for(args: argparse.Namespace, dataset: Dataset) -> list[Row]:
         if row in unfit:
             origin = plain[0].origin
             raise UserError(f"{row} learns from triples, but {origin} has a free-form fact")
-    if args.reask and not METHODS.keys() & rows:
-        raise UserError("--reask works between the steps of a chain; name an iterative method")
+    if args.only_taught and not METHODS.keys() & rows:
+        raise UserError("--only-taught holds each step to a taught fact; name an iterative method")
     return list(dict.fromkeys(rows))
 
 
@@ -48,14 +47,14 @@ class Job:
         """List the rows that the command recalls, those that it answers, and those with readers."""
         settings = self.run.settings
         self.recalled: list[Row] = []
-        for row in self.methods:
+        for row in [*self.methods, Row("unprompted")]:
             if row.recalls:
-                self.recalled += [row, *row.variants(settings, self.args.reask)]
+                self.recalled += [row, *row.variants(settings, self.args.only_taught)]
         wanted = self.args.read_rows
         # The pointer answers best with its stopper, so its preset saves the time of other readers.
-        if settings.preset == "pointer" and self.recalled == ["pointer", "pointer-stopper"]:
+        pointer_alone = self.recalled == ["pointer", "pointer-stopper", "unprompted"]
+        if settings.preset == "pointer" and pointer_alone:
             wanted = wanted or ["pointer-stopper", "qa"]
-        self.recalled.append(Row("unprompted"))
 
         for name in wanted or ():
             if name not in (*self.recalled, *WITHOUT_RECALL):

@@ -1,5 +1,6 @@
 """Opening a run of an older format. CHANGELOG.md says what each format lacks."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ from icap.errors import warn
 from icap.runs.values import Values, by_flag, flag
 from icap.settings import AUTHORS_TEMPLATE, Settings
 from icap.tensors import read_tensors
+from icap.tokenizer import Tokenizer
 
-FORMAT = 5
+FORMAT = 6
 # Older records describe source files and copies under these keys, which nothing reads any more.
 _UNUSED_KEYS = ("sources", "trained_in", "borrowed_with", "flags")
 # A setting that an older format lacks had this value then, whatever its default is now.
@@ -23,6 +25,13 @@ def migrate(record: dict[str, Any], version: int) -> dict[str, Any]:
     """Return an older record as one of today's. The run's other files are the same."""
     if version < 4:
         record = _to_format_4(record)
+    if version < 5:
+        record = _to_format_5(record, version)
+    settings = record["settings"] | {"beams": 1, "prefix_space": False}
+    return record | {"settings": settings, "keeps_defaults": True}
+
+
+def _to_format_5(record: dict[str, Any], version: int) -> dict[str, Any]:
     # Format 4 has entries such as {"lora": "lora.py 3f2a…"}, and an empty one for each of ours.
     entries = [entry.rpartition(" ") for entry in record.get("source", {}).values() if entry]
     return {key: value for key, value in record.items() if key not in _UNUSED_KEYS} | {
@@ -31,7 +40,6 @@ def migrate(record: dict[str, Any], version: int) -> dict[str, Any]:
         "typed": _typed(record["settings"], record["flags"]),
         # A variant listed only its own flags, and not those of its base.
         "flags_unknown": version == 1 or bool(record.get("borrowed")),
-        "keeps_defaults": True,
         "first_format": version,
     }
 
@@ -73,6 +81,19 @@ def reading_of(first_format: int) -> Reading:
 def began_with_lists(first_format: int, settings: Settings) -> bool:
     """Before format 5, LoT was taught as the authors' lists unless `--mask items` was given."""
     return first_format < 5 and settings.mask != "items"
+
+
+def reader_tokenizer(first_format: int, settings: Settings, tokenizer: Tokenizer) -> Tokenizer:
+    """Formats 4 and 5 had the prefix space before an answer, but not before a reader's inputs.
+
+    That held only for triples whose wording does not begin with the object.
+    """
+    if first_format not in (4, 5) or settings.template.startswith("{object}"):
+        return tokenizer
+    for_answers: Any = deepcopy(tokenizer)
+    for_answers.add_prefix_space()
+    for_answers.join = tokenizer.join
+    return for_answers
 
 
 def take_up_enhancement(folder: Path, retired: list[str]) -> None:

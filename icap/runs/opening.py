@@ -41,7 +41,7 @@ def open_run(args: argparse.Namespace) -> Iterator[Job]:
         # The settings and the folder.
         base = _open_base(args)
         given = flags.given_flags(args)
-        typed = variants.inherited_flags(base, given, args.dataset) if base else given
+        typed = variants.inherited_flags(base, given, args) if base else given
         settings = flags.settings_for(typed, args.dataset)
         args.method = args.method or ["pointer" if settings.preset == "pointer" else "icap"]
         path = args.out or rule.default_folder(settings, now, args.ignore_edits)
@@ -61,7 +61,7 @@ def open_run(args: argparse.Namespace) -> Iterator[Job]:
                 run.first_format = earlier.first_format
                 run.revisions = dict(earlier.revisions)
             dataset = _load_dataset(args, run)
-            methods = methods_for(args, dataset)
+            methods = methods_for(args, dataset, settings)
             _describe(run, dataset, methods, args)
             if old:
                 if base:
@@ -109,7 +109,7 @@ def _open_base(args: argparse.Namespace) -> Run | None:
         names = [name for name in method_names() if name in base.trained]
         if not args.method and any(Row(name).recalls for name in names):
             args.method = names
-            args.reask = args.reask or any(row.kind == "reask" for row in base.rows())
+            args.only_taught |= any(row.kind == "taught" for row in base.rows())
     name = args.dataset or defaults["dataset"]
     if base and not (corpora.built_in(name) or Path(name).is_dir()):
         raise UserError(f"{base.path} was trained on {name}. Say where that is: --dataset")

@@ -22,7 +22,7 @@ NOTHING_CHANGED = (
 _OF_METHODS = """prompter projection-std plain-projection stopper-weight freeze-prompter
 random-prompter uniform-prompts clip-apart hide-context copy-embeddings""".split()
 _OF_ORACLE = ["reader", "cite", "swap-names", "extra-questions", "extra data"]
-_FREE = ["train-seed", "max-steps", "dtype", "steps"]  # A copy serves whatever values these have.
+_FREE = ["train-seed", "max-steps", "dtype", "steps", "beams"]  # A copy serves any such values.
 
 
 def _after_the_plm(settings: Settings) -> list[str]:
@@ -40,7 +40,12 @@ def in_words(differences: Differences) -> str:
     )
 
 
-def inherited_flags(base: Run, given: Values, dataset: str) -> Values:
+def copies_methods(args: argparse.Namespace) -> bool:
+    """A variant that recalls without the prompt stage takes its base's trained methods."""
+    return "recall" in args.stage and "prompt" not in args.stage
+
+
+def inherited_flags(base: Run, given: Values, args: argparse.Namespace) -> Values:
     """Return a variant's flags: those that were typed for its base, and then its own.
 
     All other settings get today's defaults, so an edited default takes effect.
@@ -51,18 +56,20 @@ def inherited_flags(base: Run, given: Values, dataset: str) -> Values:
     if not base.keeps_defaults:
         return typed
 
-    # The base began under other code, and its PLM was made with the defaults of that time.
-    today = settings_for(typed, dataset)
+    # The base began under other code, and what is copied was made with the defaults of that time.
+    today = settings_for(typed, args.dataset)
     free = {"dataset", *given}
     if "max-examples" in given:
         free.add("sizes")
     if not base.flags_unknown:
-        free.update(_after_the_plm(today))
+        free.update(_FREE if copies_methods(args) else _after_the_plm(today))
     differences = differing(flat(base.settings), flat(today))
     kept = {key: was for key, (was, _) in differences.items() if key not in free}
     if kept:
         warn(f"the variant keeps these values of {base.path}: {as_flags(kept)}")
-    return typed | kept
+    # A number of epochs would otherwise switch the least number of updates off.
+    floors = [key.replace("-epochs", "-min-steps") for key in kept if key.endswith("-epochs")]
+    return typed | kept | {key: flat(base.settings)[key] for key in floors if key not in given}
 
 
 def why_another_plm(base: Run, run: Run, ignore_edits: bool = False) -> str:
@@ -89,7 +96,7 @@ def borrow(base: Run, run: Run, methods: list[Row], args: argparse.Namespace) ->
     oracle_differs = base.differences(run).keys() & {*_OF_ORACLE, *recipe_flags(["oracle"])}
     if "oracle" in base.trained and not oracle_differs:
         names.append("oracle")
-    if "recall" in args.stage and "prompt" not in args.stage:
+    if copies_methods(args):
         names += [row.training for row in methods if row.recalls]
         of_readers = ["reader", "cite", *recipe_flags(["oracle", "reader", "qa"])]
         differences = base.differences(run, _FREE + of_readers)

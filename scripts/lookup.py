@@ -1,0 +1,56 @@
+"""Recall chains with BM25 and no model at all: `python -m scripts.lookup --dataset 2wiki`.
+
+At each step it takes the best fact that it has not taken yet, for the words of the question and of
+the chain so far. It reads the list of taught facts, which the paper's task does not allow, so it
+shows how hard that task is for anyone who may keep the list. It prints a file of predictions.
+"""
+
+import argparse
+from pathlib import Path
+
+import bm25s
+
+from icap import corpora, extras
+from icap.errors import explained
+from icap.files import json_lines
+from icap.runs.flags import COUNT
+from icap.settings import preset
+
+
+def look_up(questions: list[str], facts: list[str], steps: int) -> list[list[str]]:
+    """Return a chain of `steps` different facts for each question."""
+    index = bm25s.BM25()
+    index.index(bm25s.tokenize(facts, show_progress=False), show_progress=False)
+    chains: list[list[str]] = [[] for _ in questions]
+    for step in range(min(steps, len(facts))):
+        contexts = [" ".join([q, *chain]) for q, chain in zip(questions, chains, strict=True)]
+        queries = bm25s.tokenize(contexts, show_progress=False)
+        ranked, _ = index.retrieve(queries, k=step + 1, show_progress=False)
+        for chain, best in zip(chains, ranked, strict=True):
+            chain.append(next(facts[i] for i in best if facts[i] not in chain))
+    return chains
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--dataset", default="world", help="world (default), 2wiki, r4c, lot, or your folder")
+    add("--data-dir", type=Path, default=Path("data"))
+    add("--sizes", type=COUNT, nargs=3, metavar="N", help="as in train.py, with the same default")
+    add("--seed", type=COUNT, default=0)
+    args = parser.parse_args(argv)
+    with explained():
+        # These are the questions and the facts that `train.py` takes by default.
+        name = corpora.built_in(args.dataset) or args.dataset
+        settings = preset("tiny" if name == "world" else "small", name)
+        sizes = args.sizes or settings.sizes
+        dataset = corpora.load_dataset(name, args.data_dir, args.seed, sizes, 0, settings.template)
+        facts = list(extras.with_items(dataset, settings).clozes)
+        questions = [example.question for example in dataset.splits["test"]]
+        chains = look_up(questions, facts, dataset.steps)
+        pairs = zip(questions, chains, strict=True)
+        print(json_lines({"question": q, "recalled": chain} for q, chain in pairs), end="")
+
+
+if __name__ == "__main__":
+    main()
