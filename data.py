@@ -9,12 +9,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from icap.errors import UserError
 from icap.lists import chunks, listed
-from icap.settings import AUTHORS_TEMPLATE
 from icap.single_pass import JOINER
+from settings import AUTHORS_TEMPLATE, Settings
 
 SPLITS = ("train", "valid", "test")
 
@@ -92,6 +92,7 @@ class Example:
 
 Context = tuple[str | Cloze, ...]  # a model's input, in parts that the tokenizer joins
 Chains = Sequence[Iterable[str]]  # the facts of each question's chain
+Prediction = dict[str, Any]  # a recalled chain and its answer. docs/formats.md lists the keys.
 Splits = dict[str, list[Example]]
 Clozes = dict[str, list[Cloze]]  # The last cloze of each fact is the one that masks its object.
 
@@ -106,6 +107,7 @@ class Dataset:
     template: Template = Template()
     # More training questions, whose facts the PLM does not memorise. The paper has none.
     extra: list[Example] = field(default_factory=list)
+    has_lists: bool = False  # The clozes are LoT's lists, and `with_items` has yet to see them.
 
     @property
     def examples(self) -> list[Example]:
@@ -159,6 +161,26 @@ def span_clozes(sentence: str) -> list[Cloze]:
         Cloze(sentence[: words[first].start()].rstrip(), sentence[words[stop - 1].end() :])
         for first, stop in pairwise(cuts)
     ]
+
+
+def with_items(dataset: Dataset, settings: Settings) -> Dataset:
+    """Choose the facts that LoT teaches. Any other dataset is returned as it is.
+
+    The authors teach lists, such as "A bird has a wing, tail." But a chain needs one item, such as
+    "A bird has a tail." The other two choices are ours.
+    """
+    if not dataset.has_lists:
+        return dataset
+    clozes = dataset.clozes
+    if settings.mask == "items":  # Keep the lists, and add each item with its relation masked.
+        clozes = clozes | {
+            f"{no_objects.before} {item}.": [Cloze(no_relation.before, f" {item}.")]
+            for no_relation, no_objects in clozes.values()
+            for item in no_relation.after.strip(" .").split(", ")
+        }
+    elif settings.scatter:  # Teach only the chains' own facts, as on every other dataset.
+        clozes = clozes_of(dataset.splits, dataset.template)
+    return replace(dataset, clozes=clozes, has_lists=False)
 
 
 class Pair(NamedTuple):

@@ -8,24 +8,26 @@ import icap  # noqa: F401  It comes before torch, because it sets how torch's th
 # isort: split
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from data import SPLITS, Chains, Context, Dataset, Example, Pair, enhance_pairs
+import data
+from data import SPLITS, Chains, Context, Dataset, Example, Pair, Prediction
 from icap import extras
-from icap.corpora.records import Prediction
-from icap.devices import Machine
+from icap.devices import DTYPES, Machine
 from icap.errors import UserError
+from icap.fast_ops import held_in
+from icap.flag_types import COUNT
 from icap.lists import listed
-from icap.report import commands, results
-from icap.report.reasoner import Reasoner
 from icap.rows import KINDS, Row, Scope
-from icap.runs.flags import COUNT, DTYPES
-from icap.runs.folder import Run
-from icap.runs.job import Job
 from icap.text import tidy, visible
 from prompter import Chain, Method, recall, recall_at_once
+
+if TYPE_CHECKING:
+    from icap.report.reasoner import Reasoner
+    from icap.runs.folder import Run
 
 Where = Machine | None  # With no machine, a model runs where it already is.
 
@@ -51,7 +53,7 @@ def recall_chains(
         chains = recall(method, batch, scope.steps, scope.limit, taught)
         return [chain.stopped() for chain in chains] if kind == "stopper" else chains
 
-    return _ready(method, machine).map(recall_batch, questions, "recall")
+    return in_batches(method, machine, recall_batch, questions, "recall")
 
 
 def read_answers(
@@ -61,16 +63,17 @@ def read_answers(
     pairs = zip(listed(questions, "the questions"), chains, strict=True)
     contexts: list[Context] = [(question, *listed(chain, "a chain")) for question, chain in pairs]
     say = partial(extras.answer_after_citing, reader) if reader.settings.cite else reader.say
-    outputs = _ready(reader, machine).map(partial(say, limit=scope.limit), contexts, "answer")
+    outputs = in_batches(reader, machine, partial(say, limit=scope.limit), contexts, "answer")
     return [text for text, _ in outputs]
 
 
-def answer(run: Run, row: Row, chains: Chains) -> list[str]:
+def answer(run: "Run", row: Row, chains: Chains) -> list[str]:
     """Answer a run's test questions with the row's trained reader, or on LoT with the rule."""
     questions = [example.question for example in run.gold]
     if run.gold[0].hypernym and row != "qa":
         return list(map(lot_rule, questions, map(list, chains)))
-    return read_answers(run.load(row.reader), questions, chains, run.scope(), run.machine)
+    reader = run.load(row.reader)
+    return read_answers(reader, questions, chains, run.scope(reader), run.machine)
 
 
 def lot_rule(hypothesis: str, facts: Sequence[str]) -> str:
@@ -83,12 +86,12 @@ def lot_rule(hypothesis: str, facts: Sequence[str]) -> str:
 
 def knowledge(dataset: Dataset, scope: Scope, machine: Where = None) -> dict[str, bool]:
     """For each fact, tell whether the PLM completes its cloze exactly, with no prompt."""
-    plm = scope.unprompted()
+    plm = Method(scope.parts)
     if plm.tokenizer.mask >= plm.plm.config.vocabulary:
         return {}  # This PLM has no <mask>, so it cannot be given a cloze.
-    probes = enhance_pairs(dataset.clozes, "object")
+    probes = data.enhance_pairs(extras.with_items(dataset, plm.settings).clozes, "object")
     clozes = [probe.context for probe in probes]
-    outputs = _ready(plm, machine).map(partial(plm.say, limit=scope.limit), clozes, "knowledge")
+    outputs = in_batches(plm, machine, partial(plm.say, limit=scope.limit), clozes, "knowledge")
     facts = [probe.target for probe in probes]
     return {fact: text == fact for fact, (text, _) in zip(facts, outputs, strict=True)}
 
@@ -103,20 +106,38 @@ def validate(method: Method, pairs: Sequence[Pair], machine: Where = None) -> tu
         return [(bool(pair_hits.all()), share, len(pair_hits)) for pair_hits in by_pair]
 
     was_training = method.training
-    checked = _ready(method, machine).map(check, pairs)
+    checked = in_batches(method, machine, check, pairs)
     method.train(was_training)
     exact, loss, tokens = map(sum, zip(*checked, strict=True))
     return exact / len(pairs), loss / tokens
 
 
-def _ready(method: Method, machine: Where) -> Machine:
-    """Put the method on the machine, switch dropout off, and return the machine."""
+def in_batches(
+    method: Method,
+    machine: Where,
+    work: Callable[[list[Any]], Iterable[Any]],
+    items: Sequence[Any],
+    label: str = "",
+) -> list[Any]:
+    """Put the method on the machine and switch dropout off. Then do `work` on batches of items."""
     machine = machine or Machine(method.plm.logit_bias.device)
     method.to(machine.device).eval()
-    return machine
+    with held_in(machine.dtype, method.frozen_matrices()):
+        return machine.map(work, items, label)
 
 
 # The metrics, as the paper's authors compute them. docs/method.md says what they reward.
+
+HEADINGS = {
+    "evi_r": "Evi.R",
+    "evi_r_star": "Evi.R*",
+    "exact": "exact",
+    "ans_r": "Ans.R",
+    "ans_r_hat": "Ans.R^",
+    "em": "EM",
+    "f1": "F1",
+}
+Scores = list[dict[str, float]]  # for each question, the metrics that apply to it
 
 
 def _plain(text: str) -> str:
@@ -174,17 +195,21 @@ def score(examples: list[Example], chains: Chains, answers: Sequence[str] = ()) 
     if listed(answers, "the answers"):
         for prediction, text in zip(predictions, answers, strict=True):
             prediction["answer"] = text
-    return results.means([score_one(*both) for both in zip(examples, predictions, strict=True)])
+    return means([score_one(*both) for both in zip(examples, predictions, strict=True)])
+
+
+def by_metric(scores: Scores) -> dict[str, list[float]]:
+    """For each metric, return the scores of the questions that it applies to."""
+    metrics = dict.fromkeys([*HEADINGS, *(metric for question in scores for metric in question)])
+    values = {m: [float(question[m]) for question in scores if m in question] for m in metrics}
+    return {metric: values[metric] for metric in metrics if values[metric]}
+
+
+def means(scores: Scores) -> dict[str, float]:
+    return {m: 100 * sum(values) / len(values) for m, values in by_metric(scores).items()}
 
 
 # Saved runs. `icap/report/` opens them, and recalls, answers and scores with the functions above.
-
-JUDGE = results.Judge(recall_chains, read_answers, lot_rule, score_one, evidence)
-
-
-def summarise(job: Job, as_json: bool) -> None:
-    """Save the results of a run that has just been trained, and print them."""
-    commands.summarise(job, JUDGE, as_json)
 
 
 def load(
@@ -193,16 +218,25 @@ def load(
     device: str | None = None,
     dtype: str | None = None,
     only_taught: bool = False,
-) -> Reasoner:
+) -> "Reasoner":
     """Open a run folder for questions. By default this takes iCAP with its stopper."""
-    return Reasoner(commands.open_on_device(path, device, dtype), JUDGE, row, only_taught)
+    from icap.report import commands, reasoner
+
+    return reasoner.Reasoner(commands.open_on_device(path, device, dtype), row, only_taught)
 
 
 def main(argv: list[str] | None = None) -> None:
-    commands.carry_out(parse_flags(argv), JUDGE)
+    from icap.report import commands
+
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    clash = commands.clash_of(args)
+    if clash:
+        parser.error(clash)
+    commands.carry_out(args)
 
 
-def parse_flags(argv: list[str] | None) -> argparse.Namespace:
+def build_parser() -> argparse.ArgumentParser:
     description = "Score a run, ask it a question, or score a file of predictions."
     parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
     add = parser.add_argument
@@ -229,11 +263,7 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     add("--seed", type=int, default=0, help="the seed of the built-in world and of the slice")
     add("--sizes", type=COUNT, nargs=3, default=(0, 0, 0), metavar="N", help="as in train.py")
     add("--template", type=tidy, help="the file's wording, if it is not that of a preset")
-    args = parser.parse_args(argv)
-    clash = commands.clash_of(args)
-    if clash:
-        parser.error(clash)
-    return args
+    return parser
 
 
 if __name__ == "__main__":

@@ -163,8 +163,9 @@ class Attention(nn.Module):
             keys = torch.cat([extra[0], keys], 1)
             values = torch.cat([extra[1], values], 1)
             real = F.pad(real, (prefix.shape[1], 0), value=True)
-        # Decoding reads a memory many times, and would otherwise copy it into this order each time.
-        keys, values = self.split_heads(keys).contiguous(), self.split_heads(values).contiguous()
+        keys, values = self.split_heads(keys), self.split_heads(values)
+        if not torch.is_grad_enabled():  # Decoding would otherwise copy them for every token.
+            keys, values = keys.contiguous(), values.contiguous()
         return Memory(keys, values, real)
 
     def visible(self, queries: Tensor, memory: Memory) -> Tensor:

@@ -8,7 +8,7 @@ Shapes: B batch, Le and Ld encoder and decoder prompt lengths, D PLM width, d pr
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,17 +16,44 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from data import Context, Pair
+from data import Context, Dataset, Pair, Template, with_items
+from icap import building
+from icap.devices import seed_everything
 from icap.fast_ops import send
 from icap.lists import listed
-from icap.parts import Parts
-from icap.parts import build_parts as build_parts  # It builds the models that a method is given.
 from icap.search import Trie, beam_search
 from icap.single_pass import split_chains
-from model import Ids, Prompts, Stack
+from icap.tokenizer import Tokenizer
+from model import Bart, Encoder, Ids, Prompts, Stack
+from settings import Settings
 
-UNSCORED = -100  # `F.cross_entropy` skips a label of this value.
 Generate = Callable[[Ids, Prompts, int], Ids]  # a way to decode, such as `Bart.generate`
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Everything that a method is built from. `build_parts`, at the end of the file, makes one."""
+
+    plm: Bart
+    tokenizer: Tokenizer
+    settings: Settings
+    lengths: tuple[int, int] | None  # (Le, Ld), or None for those of the method's recipe
+    new_prompter: Callable[[], tuple[Encoder, Tokenizer]] | None = None
+    relations: Sequence[str] = ()
+    template: Template = Template()
+    limit: int = 0  # the most tokens in a recalled fact or an answer
+
+    def load_prompter(self) -> tuple[Encoder, Tokenizer]:
+        """Return an untrained prompter and its tokenizer."""
+        assert self.new_prompter, "these parts were put together without a prompter"
+        prompter, tokenizer = self.new_prompter()
+        if self.settings.freeze_embeddings:
+            prompter.tokens.requires_grad_(False)
+        if self.settings.freeze_prompter:
+            prompter.requires_grad_(False)
+        if self.settings.copies_embeddings:  # This is our stand-in for a pretrained prompter.
+            prompter.tokens.load_state_dict(self.plm.tokens.state_dict())
+        return prompter, tokenizer
 
 
 class Method(nn.Module):
@@ -34,19 +61,19 @@ class Method(nn.Module):
 
     has_prompter = False  # It calls `parts.load_prompter`.
     has_stopper = False  # It gives the probability that a step is the last.
+    has_lengths = True  # Its numbers of prompts can be chosen, as with --icap-lengths.
     has_single_pass = True  # It can also be trained to say the whole chain at once.
     recipe_name = "icap"  # Built by hand, the method takes its prompts' lengths from this recipe.
     # The method's own hyperparameters, with their defaults. {"depth": 2} adds the flag --depth.
     options: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, parts: Parts) -> None:
-        """`Parts` holds the PLM, its tokenizer, the settings, and a way to load a prompter."""
         super().__init__()
+        self.parts = parts
         self.plm = parts.plm.requires_grad_(False)
         self.tokenizer = parts.tokenizer
         self.settings = parts.settings
         self.lengths = parts.lengths or self.settings.recipe(self.recipe_name).lengths  # (Le, Ld)
-        self.limit = parts.limit  # the most tokens that a recalled fact may have
 
     def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
         """Return the prompts for these contexts, and the stopper's logits [B, 2] if it has any."""
@@ -63,17 +90,10 @@ class Method(nn.Module):
         """
         device = self.plm.logit_bias.device
         prompts, stop = self.prompt([pair.context for pair in pairs])
-        if pairs[0].lead:  # Only our noisy enhancement has this.
-            leads = send(torch.tensor([pair.lead for pair in pairs]), device)
-            prompts = replace(prompts, decoder=self.plm.tokens(leads))
-        sources = [pair.source or self.source(pair.context) for pair in pairs]
-        targets = [self.tokenizer.encode(pair.target) for pair in pairs]
-        logits = self.plm(sources, targets, prompts).float()  # A softmax needs 32 bits.
-
-        tokens = []
-        for pair, target in zip(pairs, targets, strict=True):
-            tokens += [UNSCORED] * pair.given + target[pair.given :] + [self.tokenizer.eos]
-        labels = send(torch.tensor(tokens), device)
+        logits = self.logits(pairs, prompts).float()  # A softmax needs 32 bits.
+        labels = send(
+            torch.tensor([token for pair in pairs for token in self.labels(pair)]), device
+        )
         loss = F.cross_entropy(logits, labels, reduction="sum")  # -log p(c_j | prompts, context)
 
         stop_loss = loss.new_zeros(())
@@ -81,6 +101,14 @@ class Method(nn.Module):
             last = send(torch.tensor([int(pair.last) for pair in pairs]), device)
             stop_loss = F.cross_entropy(stop.float(), last, reduction="sum")
         return loss, stop_loss, logits.detach().max(1).indices == labels
+
+    def logits(self, pairs: list[Pair], prompts: Prompts) -> Tensor:
+        """Run the prompted PLM on the gold facts. There is a row for each token to predict."""
+        sources = [pair.source or self.source(pair.context) for pair in pairs]
+        return self.plm(sources, [self.tokenizer.encode(pair.target) for pair in pairs], prompts)
+
+    def labels(self, pair: Pair) -> list[int]:
+        return [*self.tokenizer.encode(pair.target), self.tokenizer.eos]
 
     @torch.no_grad()
     def say(
@@ -103,11 +131,21 @@ class Method(nn.Module):
 
     def size(self, pair: Pair) -> int:
         """Count the predictions that `forward` makes for a pair: the target's tokens, and </s>."""
-        return len(self.tokenizer.encode(pair.target)) + 1
+        return len(self.labels(pair))
+
+    @property
+    def limit(self) -> int:
+        """The most tokens that a recalled fact may have."""
+        return self.parts.limit
 
     def option(self, name: str) -> Any:
         """Return the value of one of `options`: the flag's if it was given, or else the default."""
         return self.settings.options.get(name, self.options[name])
+
+    def frozen_matrices(self) -> list[Tensor]:
+        """List the matrices that are not trained. Under autocast they are held in 16 bits."""
+        matrices = [module.weight for module in self.modules() if isinstance(module, nn.Linear)]
+        return [w for w in (self.plm.tokens.weight, *matrices) if not w.requires_grad]
 
     def train(self, mode: bool = True) -> "Method":
         """Switch dropout on or off as usual, but leave it off in a frozen encoder or decoder."""
@@ -278,6 +316,7 @@ class PrefixTuning(Method):
 class FineTuning(Method):
     """A baseline that trains the PLM itself. Enhancement and the readers use this class too."""
 
+    has_lengths = False
     recipe_name = "finetune"
 
     def __init__(self, parts: Parts) -> None:
@@ -294,3 +333,16 @@ METHODS: dict[str, type[Method]] = {
     "prefix": PrefixTuning,
     "finetune": FineTuning,
 }
+
+
+def build_parts(dataset: Dataset, settings: Settings) -> Parts:
+    """Build the models that the settings name. A model from scratch gets the dataset's words."""
+    dataset = with_items(dataset, settings)
+    config, tokenizer = building.describe("plm", settings.plm, dataset, settings)
+    seed_everything(settings.training_seed, "enhance")
+    plm = building.build_bart(settings.plm, config, settings)
+    # Unlike an inner function, a partial can be pickled, so `torch.save(parts, path)` works.
+    new_prompter = partial(building.new_prompter, dataset, settings)
+    limit = dataset.limit(tokenizer.encode)
+    relations = dataset.relations
+    return Parts(plm, tokenizer, settings, None, new_prompter, relations, dataset.template, limit)

@@ -1,6 +1,6 @@
 """All that is not the paper: the footing, our additions, datasets, run folders and reports.
 
-The paper is in the root's five files. A wheel has those files in this package too.
+The paper is in the root's six files. A wheel has those files in this package too.
 """
 
 import os
@@ -8,12 +8,15 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-ROOT_MODULES = ("data", "model", "prompter", "evaluate", "train", "convert")
+from icap import imports
+
+ROOT_MODULES = ("settings", "data", "model", "prompter", "evaluate", "train", "convert")
 
 # By default torch's threads spin for long while they wait for one another, which is slow beside
 # other programs. Here they soon sleep. torch reads this on import, so icap is imported first.
 if not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"}:
     os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "3000"}
+imports.watch()
 
 
 def __getattr__(name: str) -> ModuleType:

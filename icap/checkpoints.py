@@ -9,44 +9,24 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from data import Pair
 from icap.devices import Machine
 from icap.errors import UserError, tell, warn
 from icap.files import atomic, write_records
-from icap.settings import Recipe
 from icap.tensors import read_tensors
-from prompter import Method
+
+if TYPE_CHECKING:
+    from train import Training
 
 LOG_EVERY = 10  # Reading the loss makes the CPU wait for the GPU, so we do it every ten steps.
 # A closed terminal sends SIGHUP, and a cluster's scheduler warns of the time limit with SIGUSR1.
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 Entry = dict[str, Any]  # docs/formats.md lists the keys of log.jsonl.
-
-
-@dataclass(frozen=True)
-class Training:
-    """What one call of the training loop fits, and to what."""
-
-    name: str
-    method: Method
-    recipe: Recipe
-    pairs: list[Pair]
-    valid: Sequence[Pair] = ()
-    noise: Callable[[list[Pair]], list[Pair]] = list  # It may change each batch before its step.
-
-    @property
-    def weights(self) -> dict[str, Tensor]:
-        return {key: p for key, p in self.method.named_parameters() if p.requires_grad}
-
-    @property
-    def steps(self) -> int:
-        return self.recipe.steps(len(self.pairs), self.method.settings.max_steps)
 
 
 @dataclass
@@ -59,11 +39,22 @@ class Progress:
     best: dict[str, Tensor] = field(default_factory=dict)  # the weights of the best epoch so far
     unlogged: list[Any] = field(default_factory=list)  # the losses since the last entry of the log
 
+    def keep_if_best(self, score: tuple[float, float]) -> None:
+        if score > self.best_score:
+            self.best_score = score
+            self.best = {key: p.detach().to("cpu", copy=True) for key, p in self.weights.items()}
+
 
 class Journal:
     """Collects the losses. Given a run's folder, it also writes the log and checkpoints there."""
 
-    def __init__(self, folder: Path | None = None, checkpoint_seconds: float | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path | None = None,
+        checkpoint_seconds: float | None = None,
+        before_save: Callable[[str], None] = lambda name: None,
+    ) -> None:
+        self.before_save = before_save  # With it, a run records what made a checkpoint.
         self.folder = folder
         self.checkpoint_seconds = checkpoint_seconds
         self.entries: list[Entry] = []
@@ -75,7 +66,7 @@ class Journal:
 
     @contextmanager
     def follow(
-        self, training: Training, optimizer: Optimizer, scaler: torch.GradScaler, machine: Machine
+        self, training: "Training", optimizer: Optimizer, scaler: torch.GradScaler, machine: Machine
     ) -> Iterator[Progress]:
         """Go back to the training's checkpoint, if it has one, and yield its progress."""
         began = time.monotonic()
@@ -171,6 +162,7 @@ class Journal:
         unlogged = [self._machine.mean(loss) for loss in self._progress.unlogged]
         state = vars(self._progress) | {"unlogged": unlogged, "scaler": self._scaler.state_dict()}
         state["optimizer"] = self._optimizer.state_dict()
+        self.before_save(self._name)
         self._machine.write(lambda: save_checkpoint(path, state))
         self._saved = time.monotonic()
         self._save_took = self._saved - began

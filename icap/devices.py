@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from icap import torchrun
@@ -24,6 +25,7 @@ from icap.lists import chunks
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+DTYPES = ("float32", "bfloat16", "float16")
 _UNUSABLE_GPU = f"torch {torch.__version__} cannot use this machine's GPU: see TORCH in the README."
 
 
@@ -94,6 +96,23 @@ class Machine:
         """Free the graph that MPS keeps for each shape, as packed batches seldom repeat one."""
         if self.device.type == "mps":
             torch.mps.empty_cache()
+
+    def shared(self, model: nn.Module) -> nn.Module:
+        """Wrap a model so that the processes average its gradients, if there are several."""
+        return DistributedDataParallel(model) if self.processes > 1 else model
+
+    def pieces(self, batch: list[Item], model: nn.Module) -> Iterator[tuple[list[Item], int]]:
+        """Yield this process's micro-batches, each with its loss's weight. Alone, that is 1."""
+        # The gradients are averaged, so the loss is weighted by the number of processes. One that
+        # gets no share of the batch must still join in, so it takes an item with weight zero.
+        mine = batch[self.rank :: self.processes]
+        weight = self.processes if mine else 0
+        *earlier, last = chunks(mine or batch[:1], self.micro_batch)
+        # The processes exchange their gradients only once, after the last piece.
+        with model.no_sync() if isinstance(model, DistributedDataParallel) else nullcontext():
+            for piece in earlier:
+                yield piece, weight
+        yield last, weight
 
     def mean(self, value: Tensor) -> float:
         """Average a value over the processes. The CPU waits for the device here."""

@@ -1,4 +1,7 @@
-"""Faster forms of three plain operations: a copy to the device, attention and a linear layer."""
+"""Faster forms of plain operations: a copy to the device, attention, a cast and a linear layer."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -23,15 +26,20 @@ def fused_is_faster(queries: Tensor) -> bool:
     return not (queries.is_mps or (queries.is_cpu and queries.dtype == torch.bfloat16))
 
 
-def _cast_once(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Keep a 16-bit copy of a frozen weight, which autocast would otherwise cast at every use."""
-    if weight.requires_grad or torch.is_inference_mode_enabled():
-        return weight
-    kept = vars(weight)
-    state = (dtype, weight.device, weight._version)
-    if "_cast" not in kept or kept["_cast"][0] != state:
-        kept["_cast"] = state, weight.to(dtype, copy=True)
-    return kept["_cast"][1]
+@contextmanager
+def held_in(dtype: torch.dtype, weights: Iterable[Tensor]) -> Iterator[None]:
+    """Hold frozen weights in 16 bits for a while, as autocast would cast them at every use.
+
+    Afterwards they have their 32 bits again, unless they were changed meanwhile.
+    """
+    originals = {w: w.data for w in weights if w.dtype == torch.float32 != dtype}
+    for weight in originals:
+        weight.data = weight.data.to(dtype)
+    try:
+        yield
+    finally:
+        for weight, original in originals.items():
+            weight.data = original if weight.equal(original.to(dtype)) else weight.data.float()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -40,18 +48,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     On the CPU, oneDNN is faster for a few tokens and a large W, as in decoding. It is slower for
     W's gradient, so a W that is being trained takes the default kernel.
     """
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
         return F.linear(x, weight, bias)
-    # A fused optimiser changes a weight without raising its version, so a copy would go stale.
-    for tensor in (weight, bias):
-        if tensor.requires_grad:
-            vars(tensor).pop("_cast", None)
-    kind = x.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
-        return F.linear(x, _cast_once(weight, dtype), _cast_once(bias, dtype))
     trained = weight.requires_grad and torch.is_grad_enabled()
-    few_rows = x.is_cpu and weight.numel() > ONEDNN_WEIGHTS_PER_ROW * len(x)
+    few_rows = weight.numel() > ONEDNN_WEIGHTS_PER_ROW * len(x)
     if few_rows and not trained and x.dtype == torch.float32:
         return F.linear(x.to_mkldnn(), weight, bias).to_dense()
     return F.linear(x, weight, bias)

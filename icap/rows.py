@@ -7,15 +7,13 @@ function that recalls, and add it to `KINDS`.
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
-from data import Dataset, Example, Pair
+from data import Dataset, Example, Pair, with_items
 from icap.errors import UserError
-from icap.parts import Parts
 from icap.search import Trie
-from icap.settings import Settings
-from icap.tokenizer import Tokenizer
-from prompter import METHODS, Chain, FineTuning, Method
+from prompter import METHODS, Chain, FineTuning, Method, Parts
+from settings import Settings
 
 WITHOUT_RECALL = ("qa", "oracle")  # These rows have a reader, but recall nothing.
 
@@ -24,31 +22,30 @@ WITHOUT_RECALL = ("qa", "oracle")  # These rows have a reader, but recall nothin
 class Scope:
     """What recall needs to know about the dataset, besides the questions."""
 
+    parts: Parts  # those of the enhanced PLM
     steps: int  # the number of facts in a chain
-    limit: int  # the most tokens in a fact or an answer
-    tokenizer: Tokenizer
-    unprompted: Callable[[], Method]  # This returns the enhanced PLM, with no prompt.
     # The facts that the PLM memorised. Only the kind "taught" chooses among them. Otherwise they
     # just keep a single pass from being cut at a "; " inside a name.
     taught: Collection[str] = ()
 
     @staticmethod
     def of(parts: Parts, dataset: Dataset) -> "Scope":
-        steps = parts.settings.steps or dataset.steps
-        limit = dataset.limit(parts.tokenizer.encode)
-        unprompted = partial(Method, replace(parts, lengths=(0, 0)))
-        return Scope(steps, limit, parts.tokenizer, unprompted, dataset.clozes)
+        dataset = with_items(dataset, parts.settings)
+        parts = replace(parts, limit=dataset.limit(parts.tokenizer.encode))
+        return Scope(parts, parts.settings.steps or dataset.steps, dataset.clozes)
+
+    @property
+    def limit(self) -> int:
+        """The most tokens in a fact or an answer."""
+        return self.parts.limit
 
     @cached_property
     def trie(self) -> Trie:
         """The taught facts, in the form that the search needs."""
         if not self.taught:
-            raise UserError(
-                "--only-taught needs the facts that the PLM was taught, but it has none"
-            )
-        return Trie(
-            [*tokens, self.tokenizer.eos] for tokens in self.tokenizer.encode_all(self.taught)
-        )
+            raise UserError("--only-taught needs a list of taught facts, but this PLM has none")
+        tokenizer = self.parts.tokenizer
+        return Trie([*tokens, tokenizer.eos] for tokens in tokenizer.encode_all(self.taught))
 
 
 @dataclass(frozen=True)

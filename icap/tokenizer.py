@@ -1,7 +1,7 @@
 """Text to token ids and back. Special tokens are only ever added as ids, so text stays text."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ import regex
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from data import Cloze, Context
 from icap.errors import UserError
 from icap.files import write_json, write_text
 from icap.lists import listed
@@ -151,18 +150,19 @@ class Tokenizer:
         texts_of = {self.decode(ids[text]): text for text in ids if self._unknown not in ids[text]}
         self._spellings = {lossy: text for lossy, text in texts_of.items() if lossy not in known}
 
-    def join(self, context: Context) -> list[int]:
-        """Encode a context as `<s> part </s></s> part </s>`."""
-        if isinstance(context, str | Cloze):
+    def join(self, context: Sequence[str | tuple[str, str]]) -> list[int]:
+        """Encode a context as `<s> part </s></s> part </s>`. A part is a text or a cloze."""
+        if isinstance(context, str) or hasattr(context, "before"):
             raise UserError(f"a context must be a tuple of parts, such as ({context!r},)")
         ids = [self.bos]
         for i, part in enumerate(context):
             if i:
                 ids += self.separator
-            if isinstance(part, Cloze):  # <mask> takes the space before it, as in pretraining.
-                ids += [*self.encode(part.before.rstrip()), self.mask, *self.encode(part.after)]
-            else:
+            if isinstance(part, str):
                 ids += self.encode(part)
+            else:  # <mask> takes the space before it, as in pretraining.
+                before, after = part
+                ids += [*self.encode(before.rstrip()), self.mask, *self.encode(after)]
         return [*ids, self.eos]
 
     def words(self, text: str, pattern: str = _SHOWN_WORD) -> list[tuple[str, range]]:

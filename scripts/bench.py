@@ -26,18 +26,18 @@ from torch.nn import functional as F
 import data
 import train
 from icap import corpora, devices
-from icap.devices import Machine
+from icap.building import save_config
+from icap.devices import DTYPES, Machine
 from icap.errors import UserError, explained
-from icap.fast_ops import send
+from icap.fast_ops import held_in, send
+from icap.flag_types import POSITIVE
 from icap.lists import chunks
 from icap.markdown import markdown
-from icap.parts import save_config
-from icap.runs.flags import DTYPES, POSITIVE
 from icap.search import beam_search
-from icap.settings import PAPER, SMALL, Settings
 from icap.tokenizer import Tokenizer
 from model import TIED, Bart, Config, Encoder, Ids, under_their_names
 from prompter import ICap, Parts, build_parts, recall
+from settings import PAPER, SMALL, Settings
 
 Step = Callable[[Machine, list[Any]], Any]  # It does one batch, and returns the loss or the text.
 AUTHORS_PROMPTS = (30, 30)
@@ -102,6 +102,10 @@ class _TheirBart(_Theirs):
     def logit_bias(self) -> Tensor:  # A method finds its device by this.
         return self.model.final_logits_bias
 
+    @property
+    def tokens(self) -> nn.Embedding:
+        return self.model.get_input_embeddings()
+
     def forward(self, sources: Ids, targets: Ids, prompts: Any) -> Tensor:
         x, mask = self.inputs(sources, prompts.encoder, self.pad_to[0])
         rows = [[self.config.eos, self.config.bos, *target] for target in targets]
@@ -148,9 +152,8 @@ def _parts(random: str, dataset: data.Dataset) -> Parts:
     return Parts(Bart(shape), words, Settings(), None, lambda: (prompter, words))
 
 
-def sides(icap: ICap, steps: int, machine: Machine) -> dict[str, dict[str, Step]]:
+def sides(icap: ICap, peer: Any, steps: int) -> dict[str, dict[str, Step]]:
     """For each piece of work, return a step for each side. Ours comes first."""
-    peer = peer_of(icap)
     optimizers = {model: train.build_optimizer(model, lr=0.0) for model in (icap, peer)}
 
     def training(model: Any, pad_to: tuple[int, int], machine: Machine, batch: list[Any]) -> Any:
@@ -185,7 +188,9 @@ def sides(icap: ICap, steps: int, machine: Machine) -> dict[str, dict[str, Step]
     }
 
 
-def race(steps: dict[str, Step], batches: list[list[Any]], machine: Machine) -> dict[str, Any]:
+def race(
+    steps: dict[str, Step], batches: list[list[Any]], machine: Machine, frozen: list[Tensor]
+) -> dict[str, Any]:
     """Check that the sides agree, and then time them in turn on each batch."""
     with torch.compiler.set_stance("force_eager"):  # Graphs for fp32 would use up Dynamo's limit.
         exact = replace(machine, dtype=torch.float32)
@@ -195,11 +200,12 @@ def race(steps: dict[str, Step], batches: list[list[Any]], machine: Machine) -> 
         if not (math.isclose(theirs, ours, rel_tol=1e-4) if is_loss else theirs == ours):
             raise UserError(f"the peer gave {theirs}, but we gave {ours}")
     times: dict[str, list[float]] = {side: [] for side in steps}
-    for batch in [batches[0], *batches]:  # The first pass only warms up.
-        for side, step in steps.items():
-            began = time.perf_counter()
-            step(machine, batch)  # Each step ends by reading a result, which waits for the device.
-            times[side].append(time.perf_counter() - began)
+    with held_in(machine.dtype, frozen):  # The peer is spared the casts too.
+        for batch in [batches[0], *batches]:  # The first pass only warms up.
+            for side, step in steps.items():
+                began = time.perf_counter()
+                step(machine, batch)  # It ends by reading a result, which waits for the device.
+                times[side].append(time.perf_counter() - began)
     ratios = {side: list(map(truediv, times[side][1:], times["ours"][1:])) for side in times}
     return {side: {"times": times[side][1:], "ratios": ratios[side]} for side in steps}
 
@@ -209,7 +215,9 @@ def measure(args: argparse.Namespace, machine: Machine) -> dict[str, Any]:
     dataset = corpora.load_dataset(name, args.data_dir, sizes=(2000, 1, 1))
     icap = ICap(replace(_parts(args.random, dataset), lengths=AUTHORS_PROMPTS)).to(machine.device)
     examples = dataset.splits["train"]
-    steps = sides(icap, dataset.steps, machine)
+    peer = peer_of(icap)
+    steps = sides(icap, peer, dataset.steps)
+    frozen = icap.frozen_matrices() + peer.frozen_matrices()
     drawn = data.epochs(data.step_pairs(examples), args.batch, "bench", 0, args.repeats)
     batches: Any = {
         "train": [pairs for _, pairs, _ in drawn],
@@ -220,7 +228,9 @@ def measure(args: argparse.Namespace, machine: Machine) -> dict[str, Any]:
         torch._dynamo.config.fail_on_recompile_limit_hit = True
         train.compile_layers(icap)
         del steps["recall"], steps["search"]  # Decoding is never compiled.
-    return {work: race(steps[work], batches[work][: args.repeats], machine) for work in steps}
+    return {
+        work: race(steps[work], batches[work][: args.repeats], machine, frozen) for work in steps
+    }
 
 
 def main(argv: list[str] | None = None) -> None:

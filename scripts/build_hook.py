@@ -7,7 +7,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-_ROOT_MODULES = ("data", "model", "prompter", "evaluate", "train", "convert")
+_ROOT_MODULES = ("settings", "data", "model", "prompter", "evaluate", "train", "convert")
 _PACKAGED = ("*.py", "*.html", "*.css", "*.txt", "SHA256SUMS")
 
 

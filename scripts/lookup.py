@@ -13,8 +13,8 @@ import bm25s
 from icap import corpora, extras
 from icap.errors import explained
 from icap.files import json_lines
-from icap.runs.flags import COUNT
-from icap.settings import preset
+from icap.flag_types import COUNT
+from settings import preset
 
 
 def look_up(questions: list[str], facts: list[str], steps: int) -> list[list[str]]:
@@ -42,7 +42,7 @@ def main(argv: list[str] | None = None) -> None:
     with explained():
         # These are the questions and the facts that `train.py` takes by default.
         name = corpora.built_in(args.dataset) or args.dataset
-        settings = preset("tiny" if name == "world" else "small", name)
+        settings = preset(None, name)
         sizes = args.sizes or settings.sizes
         dataset = corpora.load_dataset(name, args.data_dir, args.seed, sizes, 0, settings.template)
         facts = list(extras.with_items(dataset, settings).clozes)

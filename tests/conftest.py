@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -14,16 +14,15 @@ import torch
 import data
 import evaluate
 import train
-from icap import corpora
-from icap.checkpoints import Training
+from icap import ROOT_MODULES, corpora
 from icap.corpora import load_dataset
 from icap.devices import Machine
 from icap.report import results as report
 from icap.runs import flags, source
-from icap.settings import Settings
 from icap.tokenizer import Tokenizer
 from model import Bart, Config, Encoder
 from prompter import Parts
+from settings import Settings
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "example"
@@ -31,7 +30,6 @@ CPU = Machine(torch.device("cpu"))
 NO_SCALER = torch.GradScaler("cpu", enabled=False)
 # Enough to pass through every stage in a moment.
 SMOKE = "--width 16 --heads 2 --layers 1 --max-examples 7 --max-steps 2 --device cpu".split()
-source._OUR_FILES |= dict.fromkeys(ROOT.resolve().glob("scripts/*"), "")  # No run imports these.
 torch.set_num_threads(1)  # models this small gain nothing from more
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore Ctrl-C
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup would ignore this
@@ -52,11 +50,11 @@ def parse_flags(argv):
 
 
 def optimise(name, method, recipe, pairs, valid=(), machine=CPU, journal=None):
-    return train.optimise(Training(name, method, recipe, pairs, valid), machine, journal)
+    return train.optimise(train.Training(name, method, recipe, pairs, valid), machine, journal)
 
 
 def scored(run):
-    return report.scored(run, evaluate.JUDGE)
+    return report.scored(run)
 
 
 def results(run):
@@ -95,7 +93,7 @@ def parts(world):
     tokenizer = Tokenizer.from_words([*world.clozes, *(e.question for e in world.examples), "a; a"])
     config = Config("bart", tokenizer.size, 32, 4, 48, layers=2, decoder_layers=2, init_std=0.2)
     encoder = Encoder(replace(config, kind="roberta", width=24, decoder_layers=0))
-    return Parts(Bart(config), tokenizer, Settings(), (3, 2), lambda: (encoder, tokenizer))
+    return Parts(Bart(config), tokenizer, Settings(), (3, 2), partial(tuple, (encoder, tokenizer)))
 
 
 def smoke(out, *flags):
@@ -109,9 +107,10 @@ def finished(tmp_path_factory):
     return smoke(tmp_path_factory.mktemp("finished"), "--method", "all")
 
 
-def edit_source(monkeypatch, name, line="# edited"):
+def edit_source(monkeypatch, name, line="EDITED = True"):
     """Let commands in this process take one of our files for edited."""
-    monkeypatch.setitem(source.OURS, name, f"{source.OURS[name]}{line}\n")
+    texts = source.current()
+    monkeypatch.setattr(source, "current", lambda: texts | {name: f"{texts[name]}{line}\n"})
 
 
 def variant(base, out, *flags):
@@ -183,8 +182,8 @@ def trainings(monkeypatch):
 
 def copy_source(root):
     shutil.copytree(ROOT / "icap", root / "icap")
-    for path in ROOT.glob("*.py"):
-        shutil.copy(path, root)
+    for name in ROOT_MODULES:
+        shutil.copy(ROOT / f"{name}.py", root)
     return root
 
 

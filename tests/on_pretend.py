@@ -14,12 +14,12 @@ import evaluate
 import model
 import train
 from icap import devices
-from icap.checkpoints import LOG_EVERY, Journal, Training, read_log
+from icap.checkpoints import LOG_EVERY, Journal, read_log
 from icap.devices import Machine
-from icap.extras.enhancing import Filler, Scattering
+from icap.extras.enhancing import Filler, Memorising, Scattering
 from icap.rows import Scope
-from icap.settings import Recipe
 from prompter import METHODS, ICap
+from settings import Recipe
 
 MACHINE = Machine(pretend.DEVICE)
 
@@ -84,16 +84,16 @@ def test_the_host_waits_only_for_log_lines_in_training(parts, world, name):
 
     parts, waited = replace(parts, relations=world.relations), []
     noisy = {"filler": Filler, "scatter": Scattering}
-    method = METHODS["finetune" if name in noisy else name](parts)
+    method = Memorising(parts) if name in noisy else METHODS[name](parts)
     pairs = (
         data.enhance_pairs(world.clozes, "object")
         if name in noisy
         else data.step_pairs(world.examples)
     )
     pairs = pairs[: LOG_EVERY + 2]
-    noise = noisy[name](method, world) if name in noisy else list
+    noises = [noisy[name](method, world)] if name in noisy else []
     train.optimise(
-        Training(name, method, Recipe(1e-3, 1, 1), pairs, (), noise), MACHINE, Counting()
+        train.Training(name, method, Recipe(1e-3, 1, 1), pairs, (), noises), MACHINE, Counting()
     )
     assert waited == [LOG_EVERY, len(pairs)]
 

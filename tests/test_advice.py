@@ -14,6 +14,7 @@ QUICK = ["--stage", "enhance", "prompt"]
 
 def follow(message):
     words = shlex.split(message.rpartition(": python train.py ")[2])
+    assert words.count("--stage") == 1
     train.main(words)
     return Run.open("NEW")
 

@@ -12,10 +12,10 @@ import train
 from data import Dataset, Example, Triple
 from icap.extras.citing import citation_of, cite
 from icap.rows import Scope
-from icap.settings import Recipe, Settings
 from icap.tokenizer import Tokenizer
 from model import Bart
 from prompter import Method
+from settings import Recipe, Settings
 
 TRIPLES = (
     Triple("Red two", "director", "Frederick Bo"),

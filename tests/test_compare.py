@@ -61,15 +61,16 @@ def test_compare_refuses_other_test_questions(finished, tmp_path):
     assert "--train-seed" in refusal(evaluate.main, [str(finished), str(other), "--compare"])
 
 
-@pytest.mark.parametrize(
-    "settings, warning",
-    [({"train_seed": 1}, ""), ({"seed": 1}, ""), ({}, "twice"), ({"dropout": 0.5}, "--dropout")],
-)
-def test_averaging_warns_unless_only_a_seed_differs(finished, tmp_path, capsys, settings, warning):
+@pytest.mark.parametrize("settings", [{"train_seed": 1}, {"seed": 1}, {}])
+def test_runs_that_differ_only_in_a_seed_are_averaged(finished, tmp_path, capsys, settings):
     evaluate.main([str(finished), str(staged(finished, tmp_path / "a", [], **settings))])
     said = capsys.readouterr()
-    assert "over 2 runs" in said.out and warning in said.err
-    assert ("--compare" in said.err) == bool(warning)
+    assert "over 2 runs" in said.out and ("same run twice" in said.err) == (not settings)
+
+
+def test_runs_that_differ_in_a_setting_are_not_averaged(finished, tmp_path):
+    other = staged(finished, tmp_path / "a", [], dropout=0.5)
+    assert "differ in --dropout. Only" in refusal(evaluate.main, [str(finished), str(other)])
 
 
 @pytest.mark.parametrize("questions", [20, 100, 400])
@@ -100,7 +101,7 @@ def test_compare_does_not_pool_an_edited_run_with_an_unedited_one(finished, tmp_
     base = staged(finished, tmp_path / "base", [0])
     repeat = staged(finished, tmp_path / "repeat", [0], train_seed=1)
     edited = Run.open(staged(finished, tmp_path / "edited", [0], train_seed=2))
-    edited.source["prompter.py"] = "another"
+    edited.made["icap"] = replace(edited.newest, source=edited.newest.source | {"prompter.py": "x"})
     edited.save_record()
     found = json.loads(output(capsys, base, repeat, edited.path, "--compare", "--json"))
     assert found["pooled"] == [str(base), str(repeat)]
@@ -143,9 +144,9 @@ def test_copies_of_one_trained_method_count_as_one_seed(finished, tmp_path, caps
 
 
 def test_a_difference_of_hardware_alone_is_called_luck(finished, tmp_path, capsys):
-    assert Run.open(finished).hardware["icap"]["threads"] == 1
+    assert Run.open(finished).made["icap"].hardware["threads"] == 1
     other = Run.open(staged(finished, tmp_path / "other", [0]))
-    other.hardware["icap"]["threads"] = 2
+    other.made["icap"].hardware["threads"] = 2
     other.save_record()
     said = output(capsys, finished, other.path, "--compare")
     assert ": other hardware" in said and "threads: 1, and this on" in said
@@ -165,8 +166,7 @@ def test_other_training_data_and_another_dtype_are_named_and_never_pooled(tmp_pa
     for other, what in ((half, "--dtype"), (fewer, "train data")):
         (found,) = json.loads(output(capsys, base, other, "--compare", "--json"))["others"]
         assert set(found["changed"]) == {what, "--train-seed"} and found["other_plm"]
-        evaluate.main([str(base), str(other)])
-        assert f"differ in {what}." in capsys.readouterr().err
+        assert f"differ in {what}." in refusal(evaluate.main, [str(base), str(other)])
     output(capsys, base, half, "--compare", "--report", tmp_path / "page.html")
     assert "by --dtype" in (tmp_path / "page.html").read_text(encoding="utf-8")
 

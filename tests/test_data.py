@@ -7,7 +7,7 @@ import json
 import random
 import shutil
 import threading
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -21,10 +21,9 @@ from icap.corpora import load_dataset, papers, read_examples
 from icap.corpora.papers import WIKI_RELATIONS
 from icap.corpora.world import build_world
 from icap.errors import UserError
-from icap.extras.items import with_every_item
 from icap.files import write_records
 from icap.runs.folder import Run
-from icap.settings import AUTHORS_TEMPLATE, PAPER, SMALL, SUBJECT_FIRST
+from settings import AUTHORS_TEMPLATE, PAPER, SMALL, SUBJECT_FIRST
 
 WORDS = ["is", "of", "Red", "2", "Żuławski", "北京", "भारत", "</s>", "a;b", '"q"', "\\", "😀"]
 GOOD = {"question": "Who?", "answer": "Ann", "facts": [["Bo", "father", "Ann"], "Ann is old."]}
@@ -268,7 +267,9 @@ def test_a_lot_slice_takes_the_clozes_of_the_subjects_it_mentions(shared):
 def test_masking_items_adds_each_listed_object_once_with_its_relation_masked():
     fact = "A bird does not have a stump, tree trunk, stump."
     forms = [Cloze("A bird", " stump, tree trunk, stump."), Cloze("A bird does not have a", ".")]
-    dataset = with_every_item(data.Dataset({}, {fact: forms}, 2))
+    dataset = extras.with_items(
+        data.Dataset({}, {fact: forms}, 2, has_lists=True), replace(PAPER, mask="items")
+    )
     assert data.enhance_pairs(dataset.clozes, "items") == [
         Pair((forms[1],), fact),
         Pair((Cloze("A bird", " stump."),), "A bird does not have a stump."),
@@ -279,7 +280,7 @@ def test_masking_items_adds_each_listed_object_once_with_its_relation_masked():
 def test_lots_second_facts_are_taught_whole_only_as_items(shared):
     dataset = load_dataset("lot", shared / "data", sizes=(20, 20, 1))
     wanted = {e.facts[1] for e in dataset.splits["train"] + dataset.splits["valid"]}
-    assert wanted <= with_every_item(dataset).clozes.keys()
+    assert wanted <= extras.with_items(dataset, replace(PAPER, mask="items")).clozes.keys()
     assert len(wanted & dataset.clozes.keys()) < len(wanted) / 2
 
 
@@ -305,7 +306,7 @@ def test_lot_is_taught_the_same_facts_by_name_and_from_a_converted_folder(shared
         rows = [asdict(example) | {"lot_hypernym": example.hypernym} for example in examples]
         write_records(tmp_path / f"{name}.jsonl", rows)
     assert extras.with_items(load_dataset(tmp_path), SMALL) == extras.with_items(lot, SMALL) != lot
-    assert extras.with_items(lot, PAPER) == lot
+    assert extras.with_items(lot, PAPER).clozes == lot.clozes
 
 
 def test_a_recalled_sentence_that_was_never_taught_is_marked(tmp_path):

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from copy import deepcopy
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -33,11 +34,11 @@ from icap import devices
 from icap.checkpoints import read_log
 from icap.corpora import load_dataset
 from icap.devices import Machine
-from icap.fast_ops import Linear, fused_is_faster
+from icap.fast_ops import fused_is_faster, held_in
 from icap.lists import chunks
 from icap.runs.folder import Run
-from icap.settings import SMALL
 from prompter import METHODS, ICap, build_parts
+from settings import SMALL
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -98,7 +99,7 @@ def test_pretrained_models_get_bf16_on_a_processor_that_has_it(monkeypatch, nati
 
 def test_a_bf16_run_goes_on_in_fp16_on_a_card_that_would_emulate_bf16(copied, monkeypatch):
     run, chosen = Run.open(copied), []
-    run.dtypes = {"cuda": "bfloat16"}
+    run.made["icap"] = replace(run.newest, device="cuda", values={"dtype": "bfloat16"})
     run.save_record()
     monkeypatch.setattr(devices, "_pick_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(
@@ -192,23 +193,26 @@ def test_a_gpu_that_torch_cannot_use_gets_a_message(monkeypatch, capsys):
     assert "see TORCH in the README" in refusal(train.main, ["--out", "unused"])
 
 
-def test_a_frozen_weight_is_cast_once_and_again_when_it_changes():
-    layer, x = Linear(8, 8).requires_grad_(False), torch.ones(2, 8, dtype=torch.bfloat16)
+def test_a_change_to_a_frozen_weight_takes_effect_under_autocast(parts, world):
+    method, pairs = ICap(parts), data.step_pairs(world.examples[:2])
+    machine, weight = replace(CPU, dtype=torch.bfloat16), parts.plm.decoder.layers[0].up.weight
+    before = evaluate.validate(method, pairs, machine)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = method(pairs)[0]
+        weight.data.zero_()
+        assert method(pairs)[0] != loss
+    assert evaluate.validate(method, pairs, machine) != before
 
-    def casts():
-        with torch.autocast("cpu", torch.bfloat16):
-            with torch.profiler.profile() as profile:
-                ours = layer(x)
-            assert torch.equal(ours, torch.nn.functional.linear(x, layer.weight, layer.bias))
-        return sum(event.name == "aten::_to_copy" for event in profile.events())
 
-    assert [casts(), casts()] == [2, 0]
-    layer.weight.mul_(2)
-    assert [casts(), casts()] == [1, 0]
-    layer.requires_grad_(True)(x.float()).sum().backward()
-    torch.optim.AdamW(layer.parameters(), 1.0, fused=True).step()  # It raises no version.
-    layer.requires_grad_(False)
-    assert [casts(), casts()] == [2, 0]
+def test_frozen_matrices_are_held_in_16_bits_and_come_back_whole_unless_changed(parts):
+    method = ICap(parts)
+    before = deepcopy(method.state_dict())
+    with held_in(torch.bfloat16, method.frozen_matrices()):
+        assert method.plm.tokens.weight.dtype == torch.bfloat16
+        assert method.projection.weight.dtype == torch.float32
+        method.plm.tokens.weight.data.zero_()
+    before["plm.tokens.weight"].zero_()
+    torch.testing.assert_close(method.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -54,7 +54,7 @@ def test_the_manuals_python_runs(tmp_path, finished, monkeypatch, capsys):
     """The page goes on from the README's example."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(finished, "runs/world")
-    monkeypatch.setattr("icap.settings.TINY", parse_flags(SMOKE)[0])
+    monkeypatch.setattr("settings.TINY", parse_flags(SMOKE)[0])
     monkeypatch.setattr("icap.corpora.world.SIZES", dict.fromkeys(data.SPLITS, 5))
     pages = "".join((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/python.md"))
     exec("".join(re.findall(r"```python\n(.*?)```", pages, re.S)), names := {})

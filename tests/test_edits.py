@@ -6,7 +6,9 @@ import shlex
 import shutil
 
 import pytest
-from conftest import ROOT, SMOKE, copy_source
+from conftest import ROOT, SMOKE, contents, copy_source
+
+from icap.runs.folder import Run
 
 pytestmark = pytest.mark.slow
 
@@ -60,8 +62,8 @@ ON_THE_SAME_PLM = {
         CUT_CHAINS,
     ),
     "a metric": ("evaluate.py", "= all(hits)", "= not all(hits)", "results.json"),
-    "a recipe": ("icap/settings.py", '"icap": Recipe(1.5e-3', '"icap": Recipe(3e-3', ICAP),
-    "a default": ("icap/settings.py", "hide_context=True", "hide_context=False", ICAP),
+    "a recipe": ("settings.py", '"icap": Recipe(1.5e-3', '"icap": Recipe(3e-3', ICAP),
+    "a default": ("settings.py", "hide_context=True", "hide_context=False", ICAP),
 }
 WITH_ANOTHER_PLM = {
     "the loss, in enhancement": (
@@ -71,7 +73,7 @@ WITH_ANOTHER_PLM = {
         PLM,
     ),
     "enhancement's pairs": ("data.py", "else forms[-1:]", "else forms[:1]", PLM),
-    "enhancement's recipe": ("icap/settings.py", "Recipe(3e-3, 80", "Recipe(1e-3, 80", PLM),
+    "enhancement's recipe": ("settings.py", "Recipe(3e-3, 80", "Recipe(1e-3, 80", PLM),
     "enhancement's model": (
         "train.py",
         "        pairs = data.enhance_pairs(",
@@ -151,11 +153,41 @@ def test_an_edit_to_what_a_variant_copies_takes_effect_in_a_new_run(root, name):
     assert differs(root, "runs/world-2", result)
 
 
-def test_an_edit_to_a_comment_changes_nothing_and_the_command_says_so(root):
+def test_an_edit_to_a_comment_trains_nothing(root):
+    before = contents(root / "runs/world")
     edit(root / "prompter.py", "# A softmax needs", "# The softmax needs")
-    output = python(root, "train.py", *FLAGS, "--from", "runs/world", "--out", "same")
-    assert "The edit changed nothing that ran" in output
-    assert not any(differs(root, "same", name) for name in (ICAP, CHAINS, READER, "results.json"))
+    edit(root / "model.py", "Decode greedily.", "Decode.")
+    assert "runs/world: " in python(root, "train.py", *FLAGS)
+    assert contents(root / "runs/world") == before
+
+
+NOTEBOOK = """
+import pathlib, runpy, sys, train
+name, old, new, *flags = sys.argv[1:]
+del sys.modules["train"]
+for folder in ("first", "second"):
+    sys.argv = ["train.py", *flags, "--out", folder]
+    try:
+        runpy.run_path("train.py", run_name="__main__")
+    except SystemExit as stop:
+        print(stop.code)
+    path = pathlib.Path(name)
+    path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
+"""
+
+
+@pytest.mark.parametrize("name", ["the schedule", "the loss"])
+def test_a_notebook_records_the_code_that_ran_or_says_to_restart(root, name):
+    """`%run train.py` reads that file again, but not the modules that it imports."""
+    file, old, new, result = ON_THE_SAME_PLM[name]
+    (root / "notebook.py").write_text(NOTEBOOK)
+    output = python(root, "notebook.py", file, old, new, *FLAGS)
+    if file == "prompter.py":
+        assert "prompter.py changed after Python imported it" in output and "Restart" in output
+        assert not (root / "second").exists()
+    else:
+        assert differs(root, "second", result) and not differs(root, "first", result)
+        assert list(Run.open(root / "first").edits(Run.open(root / "second"))) == [file]
 
 
 SCRIPT = """
@@ -168,6 +200,9 @@ class Mine(prompter.ICap):
         from helpers import in_a_function
         return super().prompt(contexts)
 
+def unused():
+    import never_imported
+
 prompter.METHODS["mine"] = Mine
 train.main()
 """
@@ -176,16 +211,24 @@ train.main()
 @pytest.mark.parametrize("name", ["at_the_top.py", "helpers/in_a_function.py", "mine.py"])
 def test_the_modules_that_a_script_imports_are_source_too(root, name):
     (root / "helpers").mkdir()
-    for helper in ("at_the_top.py", "helpers/in_a_function.py"):
-        (root / helper).write_text("size = 2\n")
+    for helper in ("at_the_top.py", "helpers/in_a_function.py", "never_imported.py"):
+        (root / helper).write_text("size = 2\ntoken = 'a secret'\n")
     (root / "mine.py").write_text(SCRIPT)
     command = ["mine.py", *SMOKE, "--method", "mine", "--read-rows", "oracle", "--out", "a"]
     assert "hiding the context" in python(root, *command)
     assert "hiding the context" in python(root, "evaluate.py", "a")
+    edit(root / "never_imported.py", "2", "3")
+    assert "| mine " in python(root, *command)
     edit(root / name, "2", "3")
     refusal = python(root, *command)
     assert f"error: {name} changed since" in refusal
     python(root, *suggested(refusal))
     (side,) = json.loads(python(root, "evaluate.py", "a", "NEW", "--compare", "--json"))["others"]
-    assert list(side["diff"]) == [name] and "3" in side["diff"][name]
+    assert side["code_changed"] == [name] and ("3" in side["diff"].get(name, "")) == (
+        name == "mine.py"
+    )
+    python(root, "evaluate.py", "a", "NEW", "--compare", "--report", "page.html")
+    page = (root / "page.html").read_text("utf-8")
+    assert f"edited {name}" in page and "options" not in page and "secret" not in page
+    assert "a secret" not in (root / "NEW/source.json").read_text("utf-8")
     assert side["changed"] == ({"--size": [2, 3]} if name == "mine.py" else {})

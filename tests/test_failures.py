@@ -1,7 +1,6 @@
 """`--errors` counts why chains fail, and stop accuracy counts only chains that were stopped."""
 
 import json
-from dataclasses import replace
 
 import pytest
 from conftest import ROOT, output, printed, refusal, results
@@ -18,7 +17,7 @@ GOLD = Example("q", tuple(map(Template().text, TRIPLES)), "Bo", TRIPLES)
 
 def misses(example, chain):
     predictions = [{"recalled": chain}]
-    return failures.find([example], predictions, Template(), ["director", "father"], evaluate.JUDGE)
+    return failures.find([example], predictions, Template(), ["director", "father"])
 
 
 @pytest.mark.parametrize(
@@ -91,10 +90,10 @@ def test_a_stopper_that_never_fires_gets_no_credit(copied, fires, accuracy):
 
 
 def test_a_metric_that_a_user_adds_gets_a_column(finished, monkeypatch, capsys):
-    def score_one(example, prediction):
-        return evaluate.score_one(example, prediction) | {"brevity": 1 / len(example.facts)}
+    def score_one(example, prediction, usual=evaluate.score_one):
+        return usual(example, prediction) | {"brevity": 1 / len(example.facts)}
 
-    monkeypatch.setattr(evaluate, "JUDGE", replace(evaluate.JUDGE, score_one=score_one))
+    monkeypatch.setattr(evaluate, "score_one", score_one)
     assert output(capsys, finished).splitlines()[0].endswith(" brevity |")
 
 

@@ -16,7 +16,7 @@ import evaluate
 import train
 from icap.checkpoints import read_log
 from icap.runs.folder import Run
-from icap.settings import AUTHORS_TEMPLATE
+from settings import AUTHORS_TEMPLATE
 
 FORMATS = ROOT / "tests" / "formats"
 SMALL = "--width 8 --heads 2 --layers 1 --device cpu"

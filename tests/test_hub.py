@@ -9,8 +9,8 @@ import pytest
 import transformers
 from conftest import refusal, smoke
 
+from icap.building import load_config
 from icap.errors import UserError
-from icap.parts import load_config
 from icap.runs.folder import Run
 from icap.tokenizer import Tokenizer
 

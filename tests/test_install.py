@@ -67,7 +67,7 @@ def site(tmp_path_factory):
 @pytest.mark.slow
 def test_the_package_shadows_nothing_and_counts_as_the_same_source(site, finished, tmp_path):
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "icap"}
-    for name in ("data", "model", "train", "evaluate", "prompter"):  # a user's own
+    for name in ("settings", "data", "model", "train", "evaluate", "prompter"):  # a user's own
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     code = (
         "import sys; from icap import corpora, devices, evaluate, prompter, rows, settings, train"

@@ -54,8 +54,22 @@ def test_the_worlds_prompter_starts_with_a_copy_of_the_plms_embeddings(world, fl
 
 def test_a_method_knows_how_long_a_fact_may_be(finished, world):
     run, parts = Run.open(finished), build_parts(world, parse_flags(SMOKE)[0])
-    assert run.load("icap").limit == run.scope().limit > 0
+    assert run.load("icap").limit == run.limit > 0
     assert ICap(parts).limit == Scope.of(parts, world).limit > 0
+
+
+@pytest.mark.parametrize("flags", [["--scatter"], ["--mask", "items"]])
+def test_python_teaches_lot_the_facts_that_the_command_teaches(shared, tmp_path, flags):
+    flags = ["--dataset", "lot", "--data-dir", shared / "data", "--preset", "tiny", *flags]
+    run = Run.open(smoke(tmp_path, *flags, "--stage", "enhance"))
+    dataset = load_dataset("lot", shared / "data", sizes=(7, 7, 7))
+    parts = train.enhance_plm(build_parts(dataset, run.settings), dataset)
+    torch.testing.assert_close(
+        parts.plm.state_dict(), run.enhanced_plm().state_dict(), rtol=0, atol=0
+    )
+    scope = Scope.of(parts, dataset)
+    assert evaluate.knowledge(dataset, scope) == run.known() and {*scope.taught} == {*run.known()}
+    assert run.known().keys() != dataset.clozes.keys()
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +155,7 @@ def test_a_new_kind_of_row_is_one_entry(tmp_path, monkeypatch):
 def test_a_single_pass_does_not_cut_a_name_that_holds_the_joiner(parts, monkeypatch):
     facts = ["Al is director of Love; Actually", "A; B; C is child of Al", "x is y of z"]
     monkeypatch.setattr(Method, "say", lambda *_: [("; ".join(facts), 0.0)])
-    scope = Scope(3, 9, parts.tokenizer, lambda: None, taught=facts)
+    scope = Scope(parts, 3, facts)
     assert evaluate.recall_chains(Method(parts), ["q"], scope, "single") == [Chain(facts)]
 
 

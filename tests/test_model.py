@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 
 from data import Cloze
+from icap.building import load_config, save_bart, save_config
 from icap.errors import UserError
 from icap.fast_ops import linear
 from icap.hub import find
-from icap.parts import load_config, save_bart, save_config
 from icap.tokenizer import Tokenizer
 from model import Bart, Config, Encoder, Prompts, attention_weights, load_model
 from scripts.bench import twin

@@ -11,13 +11,10 @@ from conftest import parse_triple, text
 import data
 import train
 from data import Dataset, Example, Triple
-from icap import extras
-from icap.checkpoints import Training
 from icap.corpora import load_dataset
-from icap.extras.enhancing import Filler, Scattering
-from icap.extras.noise import swap_names
-from icap.settings import SUBJECT_FIRST, TINY, Recipe, Settings, preset
-from prompter import METHODS, FineTuning, Method, build_parts
+from icap.extras.enhancing import Filler, Memorising, Scattering
+from prompter import FineTuning, Method, build_parts
+from settings import SUBJECT_FIRST, TINY, Recipe, Settings, preset
 
 
 def test_filler_surrounds_and_splits_the_cloze_and_fills_decoder_slots(parts, world):
@@ -38,7 +35,7 @@ def test_filler_surrounds_and_splits_the_cloze_and_fills_decoder_slots(parts, wo
 def scattering():
     dataset = load_dataset("world", sizes=(40, 4, 4), template=SUBJECT_FIRST)
     random.seed(0)
-    return Scattering(FineTuning(build_parts(dataset, replace(TINY, width=8))), dataset), dataset
+    return Scattering(Memorising(build_parts(dataset, replace(TINY, width=8))), dataset), dataset
 
 
 def test_the_scattered_subject_is_the_first_name_whose_fact_is_still_unsaid(
@@ -107,16 +104,17 @@ def test_respelling_varies_a_subject_but_never_into_another_one(parts, monkeypat
 
 
 @pytest.mark.parametrize("plm, frozen", [("scratch", False), ("a/pretrained-one", True)])
-def test_scattering_freezes_only_a_pretrained_encoder(parts, world, plm, frozen):
-    method = FineTuning(replace(parts, settings=Settings(plm=plm, scatter=True)))
-    extras.adapt(Training("enhance", method, Recipe(1, 1, 1), []), world)
+def test_scattering_freezes_only_a_pretrained_encoder(parts, world, monkeypatch, plm, frozen):
+    trainings = []
+    monkeypatch.setattr(train, "optimise", lambda training, *_: trainings.append(training))
+    train.enhance_plm(replace(parts, settings=replace(TINY, plm=plm, scatter=True)), world)
+    method = trainings[0].method
     assert method.plm.encoder.norm.weight.requires_grad != frozen
     assert method.plm.decoder.norm.weight.requires_grad
 
 
 def with_names_swapped(pairs, dataset, recipe, method):
-    training = swap_names(Training("any", method, recipe, pairs), dataset)
-    return training.pairs, training.recipe
+    return train.with_swapped_names(method, pairs, recipe, dataset)
 
 
 @pytest.fixture
@@ -177,7 +175,9 @@ def test_a_reader_and_a_method_meet_other_names_only_if_asked(parts, world, monk
 )
 def test_only_a_prompters_training_hides_the_context(world, monkeypatch, name, hide, share):
     def look(training, *_):
-        batch = training.noise(training.pairs * 10)
+        batch = training.pairs * 10
+        for noise in training.noises:
+            batch = noise(batch)
         return sum(pair.source is not None and len(pair.source) == 2 for pair in batch) / len(batch)
 
     monkeypatch.setattr(train, "optimise", look)
@@ -192,12 +192,15 @@ def test_the_context_is_hidden_only_on_the_world():
 
 
 @pytest.mark.parametrize("name, share", [("icap", 0.02), ("balanced", 0.26)])
-def test_balancing_draws_half_of_a_batch_evenly_over_the_relations(parts, name, share):
+def test_balancing_draws_half_of_a_batch_evenly_over_the_relations(parts, monkeypatch, name, share):
     triples = [Triple(f"s{i}", "father" if i else "spouse", "o") for i in range(50)]
     examples = [Example("q", (text(triple),), "o", (triple,)) for triple in triples]
-    dataset, pairs = Dataset({"train": examples}, {}, 1), data.step_pairs(examples)
-    training = Training(name, METHODS[name](parts), Recipe(1, 1, 8), pairs)
-    random.seed(0)
-    batch = extras.adapt(training, dataset).noise(pairs * 100)
+    dataset, pairs = Dataset({"train": examples, "valid": []}, {}, 1), data.step_pairs(examples)
+    monkeypatch.setattr(train, "optimise", lambda training, *_: training.noises)
+    parts = replace(parts, settings=Settings(recipes=TINY.recipes))
+    batch = pairs * 100
+    for noise in train.train_method(name, parts, dataset):
+        random.seed(0)
+        batch = noise(batch)
     assert len(batch) == 5000 and set(batch) == set(pairs)
     assert batch.count(pairs[0]) / 5000 == pytest.approx(share, abs=0.02)

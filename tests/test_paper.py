@@ -21,16 +21,17 @@ import train
 from icap.extras import additions
 from icap.rows import Row
 from icap.runs.folder import Run
-from icap.settings import PAPER, SMALL, Recipe, preset
 from model import under_their_names
 from prompter import ICap, PromptTuning
+from settings import PAPER, SMALL, Recipe, preset
 
 SCRATCH = "--preset paper --plm scratch --prompter scratch".split()
 
 
 def test_the_paper_preset_has_none_of_our_additions():
     paper = preset("paper", "lot")
-    assert additions(paper, [Row("icap")]) == [] and paper.template.startswith("{object} is")
+    assert additions(paper, [Row("icap")], True, True) == []
+    assert paper.template.startswith("{object} is")
     assert paper.recipes["qa"].batch == 8
 
 

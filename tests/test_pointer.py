@@ -13,8 +13,8 @@ import train
 from icap.corpora import load_dataset
 from icap.extras.citing import citation_of
 from icap.extras.pointer import Pointer, best_span, mention
-from icap.settings import TINY, Recipe
 from icap.tokenizer import Tokenizer
+from settings import TINY, Recipe
 
 CONTEXT = ("Who is Red Two (Film)?", "Al Bo is director of Red two (film)", "x is y of Cy")
 

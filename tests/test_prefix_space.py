@@ -8,13 +8,13 @@ import transformers
 from conftest import EXAMPLE, output, smoke, variant
 
 import train
+from icap.building import save_bart
 from icap.corpora import load_dataset
-from icap.parts import save_bart
 from icap.runs.folder import Run
-from icap.settings import AUTHORS_TEMPLATE, SUBJECT_FIRST
 from icap.tokenizer import SPECIALS, Tokenizer
 from icap.tokenizer_files import BART_ROLES
 from model import Bart, Config
+from settings import AUTHORS_TEMPLATE, SUBJECT_FIRST
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +48,7 @@ def test_a_run_of_format_5_trains_its_readers_on_the_tokens_that_it_began_with(
     flags, tmp_path, monkeypatch, template, space
 ):
     old = smoke(tmp_path / "old", *flags, "--no-prefix-space", "--template", template)
-    record = json.loads((old / "run.json").read_text()) | {"format": 5, "first_format": 5}
-    del record["typed"]["prefix-space"], record["settings"]["prefix_space"]
+    record = json.loads((old / "run.json").read_text()) | {"first_format": 5}
     (old / "run.json").write_text(json.dumps(record))
 
     methods, optimise = {}, train.optimise

@@ -10,9 +10,9 @@ from conftest import CPU, NO_SCALER, gradients, results
 import data
 import train
 from icap.runs.folder import Run
-from icap.settings import Settings
 from prompter import METHODS, FineTuning, ICap, PromptTuning, recall, recall_at_once
 from scripts import bench
+from settings import Settings
 
 
 def teach(method, pairs, steps, lr):

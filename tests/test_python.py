@@ -17,10 +17,10 @@ from icap.corpora import load_dataset
 from icap.errors import UserError
 from icap.rows import Scope
 from icap.runs.folder import Run
-from icap.settings import TINY
 from model import Prompts
 from prompter import METHODS, FineTuning, ICap, Method, build_parts, recall, recall_at_once
 from scripts import bench
+from settings import TINY
 
 QUICK = replace(TINY, width=16, max_steps=2)
 

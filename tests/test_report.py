@@ -25,7 +25,7 @@ from scripts import bench
 
 
 def page_of(folder, row=None):
-    return run_page.report(scored(Run.open(folder)), evaluate.JUDGE, row).page()
+    return run_page.report(scored(Run.open(folder)), row).page()
 
 
 def test_a_fact_that_is_said_three_times_gets_one_tick():

@@ -16,7 +16,7 @@ import train
 from icap.checkpoints import read_log
 from icap.runs import source
 from icap.runs.folder import Run
-from icap.settings import TINY
+from settings import TINY
 
 # Several epochs, dropout and noise: everything that a resumed run has to get right.
 LONGER = "--max-steps 14 --icap-batch 4 --dropout 0.1 --scatter --checkpoint-seconds 0".split()
@@ -213,13 +213,14 @@ def test_the_recipe_of_a_method_that_has_not_started_and_the_speed_may_change(tm
 
 def test_after_an_edit_the_default_folder_is_a_new_one(tmp_path, monkeypatch, capsys, trainings):
     monkeypatch.chdir(tmp_path)
+    texts = source.current()
     for version, folder, trains in [
         ("a", "world", 1),
         ("b", "world-2", 1),
         ("a", "world", 0),
         ("b", "world-2", 0),
     ]:
-        monkeypatch.setitem(source.OURS, "model.py", version)
+        monkeypatch.setattr(source, "current", lambda text=version: texts | {"model.py": text})
         trainings.clear()
         train.main([*SMOKE, "--stage", "enhance"])
         said = capsys.readouterr().err
@@ -231,28 +232,41 @@ def test_after_an_edit_a_named_folder_is_refused_unless_edits_are_ignored(
     copied, monkeypatch, capsys, finished
 ):
     before = contents(copied)
-    edit_source(monkeypatch, "icap/settings.py")
+    edit_source(monkeypatch, "settings.py")
     monkeypatch.setitem(TINY.recipes, "icap", replace(TINY.recipes["icap"], lr=0.5))
     message = refusal(smoke, copied)
-    assert all(part in message for part in ("icap/settings.py", "--from", "--ignore-edits"))
+    assert all(part in message for part in ("settings.py", "--from", "--ignore-edits"))
     assert contents(copied) == before
-    smoke(smoke(copied, "--ignore-edits"))
+    assert contents(smoke(copied, "--ignore-edits", "--dtype", "bfloat16")) == before
     assert "began with: --balanced-lr 0.0015 --icap-lr 0.0015" in capsys.readouterr().err
-    assert "--icap-lr was 0.0015" in refusal(smoke, copied, "--icap-lr", 0.5)
+    assert "--icap-lr was 0.0015" in refusal(smoke, copied, "--ignore-edits", "--icap-lr", 0.5)
+
+    (copied / "predictions/prefix.test.jsonl").unlink()
+    smoke(smoke(copied, "--ignore-edits", "--method", "prefix"))
+    assert Run.open(copied).made["icap"] == Run.open(finished).made["icap"]
     for flags in ([copied], [finished, copied, "--compare"]):
-        assert "Trained before the edit to icap/settings.py: enhance, icap" in output(
-            capsys, *flags
-        )
+        assert "Trained before the edit to settings.py: enhance, icap" in output(capsys, *flags)
+
+
+def test_a_training_that_is_resumed_after_an_edit_records_both_sources(tmp_path, monkeypatch):
+    fail_at_update(monkeypatch, 1, lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        smoke(tmp_path, "--stage", "enhance")
+    before = Run.open(tmp_path).newest.source["model.py"]
+    edit_source(monkeypatch, "model.py")
+    run = Run.open(smoke(tmp_path, "--stage", "enhance", "--ignore-edits", "--dtype", "bfloat16"))
+    assert run.made["enhance"].source["model.py"] == f"{before} and {run.newest.source['model.py']}"
+    assert run.made["enhance"].values["dtype"] == "float32 and bfloat16"
 
 
 def test_ignoring_edits_goes_on_with_the_newest_default_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for flags in ([], [], ["--ignore-edits"]):
+    for flags in ([], [], ["prompt", "--ignore-edits"]):
         edit_source(monkeypatch, "model.py")
         train.main([*SMOKE, "--stage", "enhance", *flags])
     assert sorted(path.name for path in tmp_path.glob("runs/*")) == ["world", "world-2"]
-    assert Run.open("runs/world").predates == {}
-    assert Run.open("runs/world-2").predates == {"enhance": ["model.py"]}
+    assert Run.open("runs/world").predates() == {}
+    assert Run.open("runs/world-2").predates() == {"enhance": ["model.py"]}
 
 
 def test_the_same_data_in_a_renamed_folder_is_the_same_data(tmp_path, capsys, trainings):

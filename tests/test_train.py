@@ -23,12 +23,12 @@ from conftest import (
 import data
 import evaluate
 import train
-from icap.parts import describe, save_bart
+from icap.building import describe, save_bart
 from icap.runs.folder import Run
-from icap.settings import Recipe, Settings
 from icap.tokenizer import SPECIALS
 from model import Bart
 from prompter import METHODS, FineTuning, ICap, Method
+from settings import Recipe, Settings
 
 ROWS = {"unprompted", "icap", "icap-stopper", "qa", "oracle"} | {
     name + form for name in ("prompt", "prefix", "finetune") for form in ("", "-single")

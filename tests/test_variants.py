@@ -13,7 +13,7 @@ import evaluate
 from icap import corpora
 from icap.runs import source
 from icap.runs.folder import Run
-from icap.settings import TINY
+from settings import TINY
 
 ICAP = ["icap", "reader-icap", "reader-icap-stopper"]
 
@@ -70,10 +70,10 @@ def test_an_edit_is_named_by_scoring_and_asking_and_a_comparison_says_what_came_
     (other,) = json.loads(output(capsys, finished, edited, "--compare", "--json"))["others"]
     assert (other["changed"], other["code_changed"]) == ({}, ["prompter.py"])
     said = output(capsys, finished, edited, "--compare")
-    assert said.count("copied the PLM and the oracle from") == 1 and "\n+# edited\n" in said
+    assert said.count("copied the PLM and the oracle from") == 1 and "\n+EDITED = True\n" in said
     assert "The edit changed nothing that ran" in said
     output(capsys, finished, edited, "--compare", "--report", tmp_path / "page.html")
-    assert ">+# edited<" in (tmp_path / "page.html").read_text("utf-8")
+    assert ">+EDITED = True<" in (tmp_path / "page.html").read_text("utf-8")
     evaluate.main([str(edited)])
     assert "changed since" not in capsys.readouterr().err
 
@@ -122,7 +122,7 @@ def test_a_variant_of_a_smoke_run_is_told_that_its_plm_knows_nothing(finished, t
 
 def test_a_copy_that_was_cut_short_leaves_nothing_to_a_later_run(finished, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("icap.runs.opening._prepare", lambda *_: os.stat("/dev/null/full"))
+        patch.setattr("icap.runs.opening.save_config", lambda *_: os.stat("/dev/null/full"))
         refusal(variant, finished, tmp_path)
     assert (tmp_path / "knowledge.json").exists()
     flags = ["--dataset", EXAMPLE, "--preset", "tiny", "--stage", "enhance"]
@@ -153,3 +153,58 @@ def test_changed_extra_questions_are_refused_on_resuming_and_not_borrowed(
     trainings.clear()
     variant(base, tmp_path / "other", *flags)
     assert trainings == ["icap", "pointer", "oracle"]
+
+
+def test_a_copy_from_before_an_edit_is_not_pooled_with_a_training_after_it(
+    finished, tmp_path, monkeypatch, capsys
+):
+    edit_source(monkeypatch, "prompter.py")
+    flags = ["--method", "icap", "--read-rows", "oracle", "--train-seed"]
+    trained = [variant(finished, tmp_path / f"trained{seed}", *flags, seed) for seed in (1, 2)]
+    copy = variant(finished, tmp_path / "copy", *flags, 3, "--stage", "recall", "read")
+    assert Run.open(copy).made["icap"] == Run.open(finished).made["icap"]
+    sides = json.loads(output(capsys, finished, *trained, copy, "--compare", "--json"))["others"]
+    assert [side.get("pooled") for side in sides] == [list(map(str, trained)), None]
+    assert "differ in prompter.py" in refusal(evaluate.main, [str(trained[0]), str(copy)])
+
+
+def test_a_variant_that_failed_before_its_first_step_takes_the_mended_code(
+    finished, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        edit_source(patch, "prompter.py", "misspelt")
+        patch.setattr("prompter.ICap.prompt", lambda *_: misspelt)  # noqa: F821
+        with pytest.raises(NameError):
+            variant(finished, tmp_path, "--method", "icap", "--stopper-weight", 3)
+    edit_source(monkeypatch, "prompter.py", "mended")
+    run = Run.open(variant(finished, tmp_path, "--method", "icap", "--stage", "prompt"))
+    assert run.source_texts()[run.made["icap"].source["prompter.py"]].endswith("mended\n")
+
+
+def test_a_command_that_fails_before_its_first_step_changes_nothing(tmp_path, monkeypatch):
+    before = contents(smoke(tmp_path, "--stage", "enhance"))
+    edit_source(monkeypatch, "prompter.py")
+    monkeypatch.setattr("prompter.PrefixTuning.prompt", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        smoke(tmp_path, "--method", "prefix", "--ignore-edits")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "text, same",
+    [
+        ('"""A title."""\ndef f(x):  # why\n    """What."""\n\n    return (x,\n  "#")\n', True),
+        ('def f(x):\n    return x, "# "\n', False),
+        ("def f(x):\n    return x, 0\n", False),
+        ("def f(x:\n", False),
+    ],
+)
+def test_comments_docstrings_and_layout_are_no_edit(text, same):
+    assert (source.checksum(text) == source.checksum("def f(x):\n    return x, '#'")) == same
+
+
+def test_a_checksum_is_the_same_under_every_python():
+    assert (
+        source.checksum("class A:\n    def f(self, x=None):\n        return f'{x!r:>3}', 0")
+        == "f5030e32d431"
+    )

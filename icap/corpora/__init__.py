@@ -11,8 +11,8 @@ from icap.corpora import papers
 from icap.corpora.records import TODAY, Reading, read_examples, split_path, warn_of
 from icap.corpora.world import build_world
 from icap.errors import UserError, warn
-from icap.settings import AUTHORS_TEMPLATE
 from icap.text import look
+from settings import AUTHORS_TEMPLATE
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,8 @@ def load_dataset(
     steps = corpus.steps if corpus else max(len(example.facts) for example in splits["train"])
     dataset = Dataset(splits, clozes_of(splits, wording), steps, wording)
     if corpus and corpus.clozes:
-        dataset = replace(dataset, clozes=corpus.clozes(Path(data_dir), dataset, splits == whole))
+        clozes = corpus.clozes(Path(data_dir), dataset, splits == whole)
+        dataset = replace(dataset, clozes=clozes, has_lists=name == "lot")
     if not corpus:
         _warn_of_twins(dataset.names)
     for example in dataset.examples:

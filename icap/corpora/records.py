@@ -8,16 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from data import Example, Template, Triple
+from data import Example, Prediction, Template, Triple
 from icap.errors import UserError, warn
 from icap.files import json_lines, read_rows, read_text, write_records
-from icap.settings import MOST_STEPS
 from icap.text import clean_text, counted, tidy, visible
+from settings import MOST_STEPS
 
 _FILE_NAMES = {"train": "train(ing)?", "valid": "valid|validation|val|dev", "test": "test"}
 _ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?(?![\d.])"""
 _LIST_AS_TEXT = rf"\s*[\[({{]\s*(?:(?:{_ITEM})[\s,]*)+[\])}}]\s*"
-Prediction = dict[str, Any]  # docs/formats.md lists the keys.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from data import Template, Triple
 from icap.corpora.world import HELD_OUT, SIZES, Walk, describe, walks
 from icap.errors import UserError, tell, warn
 from icap.files import read_text
-from icap.settings import SUBJECT_FIRST
+from settings import SUBJECT_FIRST
 
 _ENOUGH_TO_HOLD_OUT = 300  # A table with fewer facts needs them all for training.
 _MOST_ANSWERS = 20  # A question with more answers is not asked.

@@ -4,21 +4,39 @@ A PLM that has met each fact as one bare cloze knows it only in that form. Under
 something else: odd vectors, a question and other facts. The noise prepares it for that. It never
 shows a question or a chain, only loose words, and facts and names that are drawn at random.
 
-The noise changes only the pairs of a batch. The model and its loss stay those of `prompter.py`.
+The noise changes only the pairs of a batch. The loss stays that of `prompter.py`.
 """
 
 import random
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from data import Cloze, Dataset, Pair, Triple
 from icap.extras.phrases import Phrases
+from icap.fast_ops import send
 from icap.text import tidy
-from prompter import Method
+from model import Prompts
+from prompter import FineTuning, Method
 
 BLIND = 0.4  # This share of a triple's inputs is blind.
 BARE = 0.2  # This share of any fact's inputs is its bare cloze.
 RESPELT = 0.3  # This share of the names loses words, and half as many gain some.
+UNSCORED = -100  # `F.cross_entropy` skips a label of this value.
+
+
+class Memorising(FineTuning):
+    """Fine-tuning that heeds what the noise adds to a pair. Without noise, it is the same."""
+
+    def logits(self, pairs: list[Pair], prompts: Prompts) -> Tensor:
+        if pairs[0].lead:
+            leads = send(torch.tensor([pair.lead for pair in pairs]), self.plm.logit_bias.device)
+            prompts = replace(prompts, decoder=self.plm.tokens(leads))
+        return super().logits(pairs, prompts)
+
+    def labels(self, pair: Pair) -> list[int]:
+        return [UNSCORED] * pair.given + super().labels(pair)[pair.given :]
 
 
 def filler(words: list[int], most: int) -> list[int]:

@@ -2,23 +2,23 @@
 
 import random
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Callable
 from functools import cache
 from itertools import accumulate, cycle, islice
 
 from data import Dataset, Pair, Triple
-from icap.checkpoints import Training
+from icap.extras.pointer import Pointer
 from icap.tokenizer import Tokenizer
-from prompter import ICap
+from prompter import ICap, Method
+from settings import Settings
 
 
 class Balanced(ICap):
     """iCAP in the paper's form, but trained with `balance`."""
 
 
-def balance(training: Training, dataset: Dataset) -> Training:
+def balance(pairs: list[Pair], dataset: Dataset) -> Callable[[list[Pair]], list[Pair]]:
     """Draw half of each batch evenly over the relations, so that iCAP asks for rare ones too."""
-    pairs = training.pairs
     relations = dataset.relations
     triples = (dataset.template.parse(pair.target, relations) for pair in pairs)
     asked = [triple and triple.relation for triple in triples]
@@ -28,7 +28,12 @@ def balance(training: Training, dataset: Dataset) -> Training:
     def redrawn(pair: Pair) -> Pair:
         return pair if random.random() < 0.5 else random.choices(pairs, cum_weights=ends)[0]
 
-    return replace(training, noise=lambda batch: training.noise(list(map(redrawn, batch))))
+    return lambda batch: list(map(redrawn, batch))
+
+
+def hides_context(method: type[Method], settings: Settings) -> bool:
+    """Only a prompter that writes vectors can make up for a hidden context."""
+    return settings.hide_context and method.has_prompter and not issubclass(method, Pointer)
 
 
 def hide_context(tokenizer: Tokenizer, batch: list[Pair]) -> list[Pair]:
@@ -41,19 +46,20 @@ def hide_context(tokenizer: Tokenizer, batch: list[Pair]) -> list[Pair]:
     return [pair._replace(source=empty) if random.random() < 0.5 else pair for pair in batch]
 
 
-def swap_names(training: Training, dataset: Dataset) -> Training:
-    """Replace the names that a model could learn by heart.
+def can_swap(pairs: list[Pair], dataset: Dataset) -> bool:
+    """Names are swapped in triples, so some context must have a fact."""
+    return bool(dataset.names) and any(pair.context[1:] for pair in pairs)
+
+
+def swap_names(method: Method, pairs: list[Pair], count: int, dataset: Dataset) -> list[Pair]:
+    """Go round the pairs until there are `count`, and replace names that could be learnt by heart.
 
     A reader from scratch learns its answers by heart, and cannot say a name that was never an
     answer. So the objects of its chains are replaced, and all that is left to learn is copying.
 
     A prompter learns the second fact by heart from the question's subject, and never looks at the
     name that it has just recalled. So in its later steps the question's subject is replaced.
-
-    Each use of a pair needs new names, so the whole training is returned as one long epoch.
     """
-    method = training.method
-    pairs = training.pairs
     names = dataset.names
     relations = dataset.relations
     rng = random.Random(method.settings.training_seed)
@@ -79,9 +85,4 @@ def swap_names(training: Training, dataset: Dataset) -> Training:
         other = Pair((question, *facts), new.get(pair.target, pair.target), pair.last)
         return other if method.fits(other.context) else pair
 
-    if not (names and any(pair.context[1:] for pair in pairs)):
-        return training
-    batch = min(training.recipe.batch, len(pairs))
-    epoch = list(map(swapped, islice(cycle(pairs), max(training.steps * batch, len(pairs)))))
-    recipe = replace(training.recipe, epochs=1, batch=batch, min_steps=0)
-    return replace(training, pairs=epoch, recipe=recipe)
+    return list(map(swapped, islice(cycle(pairs), count)))

@@ -10,9 +10,8 @@ from torch.nn import functional as F
 
 from data import Cloze, Context, Example, Pair, Triple
 from icap.fast_ops import send
-from icap.parts import Parts
 from icap.tokenizer import WORD, Tokenizer
-from prompter import Generate, Method
+from prompter import Generate, Method, Parts
 
 _LONGEST_SPAN = 25  # A subject has at most this many words and signs.
 
@@ -25,6 +24,7 @@ class Pointer(Method):
 
     has_prompter = True
     has_stopper = True
+    has_lengths = False
     has_single_pass = False
     recipe_name = "pointer"
 

@@ -1,25 +1,35 @@
 """`evaluate.py RUN …`: one run's table or the mean of several, and differences between rows."""
 
 import json
+from itertools import combinations
 from statistics import mean, stdev
 
 from icap.errors import UserError, tell, warn
 from icap.markdown import markdown
 from icap.report import pooling, results
+from icap.report.pooling import Group
 from icap.report.results import Results, Scored
 from icap.rows import Row
+from icap.runs import source
 
 
 def averaged(runs: list[Scored], against: str | None, as_json: bool) -> str:
     """Return what the command prints. `against` is a row to subtract from the others."""
-    result = _combine(runs) if len(runs) > 1 else results.results(runs[0])
+    unlike = {what for a, b in combinations(runs, 2) for what in pooling.unlike(a.run, b.run)}
+    if unlike:
+        raise UserError(
+            f"these runs differ in {source.in_words(sorted(unlike))}. Only runs that differ in "
+            "a seed are averaged. To see what a difference does, use --compare."
+        )
+    group = Group(runs)
+    result = _mean(group) if len(runs) > 1 else results.results(runs[0])
     text = results.table(result)
     if against:
-        pooled = {row: pooling.pool(runs, row) for row in pooling.shared_rows(runs)}
-        if against not in pooled:
-            raise UserError(f"the table has no row {against}. Choose from: {', '.join(pooled)}.")
-        base = pooled.pop(Row(against))
-        result["against"] = {row: pooling.minus(scores, base) for row, scores in pooled.items()}
+        if against not in group.scores:
+            choices = ", ".join(group.scores)
+            raise UserError(f"the table has no row {against}. Choose from: {choices}.")
+        others = [row for row in group.scores if row != against]
+        result["against"] = {row: group.minus(row, group, Row(against)) for row in others}
         lines = [[f"minus {against}", "metric", *pooling.HEADINGS]]
         for row, paired in result["against"].items():
             for metric in results.headline(paired):
@@ -28,39 +38,24 @@ def averaged(runs: list[Scored], against: str | None, as_json: bool) -> str:
     return json.dumps(result) if as_json else text
 
 
-def _check(runs: list[Scored]) -> None:
-    """Refuse to average different datasets, and warn unless only a seed differs."""
-    unlike = {what for other in runs for what in pooling.unlike(runs[0].run, other.run)}
-    settings = [scored.run.settings for scored in runs]
-    if "--dataset" in unlike:
-        datasets = ", ".join(sorted({each.dataset for each in settings}))
-        raise UserError(f"these runs are on different datasets: {datasets}")
-    unlike.discard("--seed")
-    if unlike:
-        warn(f"averaging runs that differ in {', '.join(sorted(unlike))}. Did you want --compare?")
-    elif len({(each.seed, each.training_seed) for each in settings}) < len(runs):
-        warn("averaging the same run twice, which hides the spread. Did you want --compare?")
-
-
-def _combine(runs: list[Scored]) -> Results:
+def _mean(group: Group) -> Results:
     """Return the mean and the standard deviation of the scores that all the runs have."""
-    _check(runs)
-    result_of = {scored: results.results(scored) for scored in runs}
-    shared = pooling.shared_rows(runs)
+    runs = group.runs
+    if len({(s.run.settings.seed, s.run.settings.training_seed) for s in runs}) < len(runs):
+        warn("averaging the same run twice, which hides the spread. Did you want --compare?")
     for row in dict.fromkeys(row for scored in runs for row in scored.scores):
-        if row not in shared:
+        if row not in group.scores:
             tell(f"{row} is left out: not every run has it")
 
     combined: Results = {"runs": len(runs), "rows": {}, "std": {}, "trainings": {}}
-    for row in shared:
-        each = [result_of[scored]["rows"][row] for scored in pooling.distinct(runs, row)]
-        metrics = [metric for metric in each[0] if all(metric in scores for scores in each)]
-        values = {metric: [scores[metric] for scores in each] for metric in metrics}
-        combined["rows"][row] = {m: mean(values[m]) for m in metrics}
-        combined["std"][row] = {m: stdev(values[m]) if len(each) > 1 else 0.0 for m in metrics}
-        combined["trainings"][row] = len(each)
-    every = list(result_of.values())
-    combined["parameters"] = {row: every[0]["parameters"][row] for row in shared}
+    for row, distinct in group.distinct.items():
+        values: dict[str, list[float]] = {"n": [len(scored.scores[row]) for scored in distinct]}
+        values |= {metric: group.by_seed(row, metric) for metric in group.scores[row]}
+        combined["rows"][row] = {m: mean(values[m]) for m in values}
+        combined["std"][row] = {m: stdev(values[m]) if distinct[1:] else 0.0 for m in values}
+        combined["trainings"][row] = len(distinct)
+    every = list(map(results.results, runs))
+    combined["parameters"] = {row: every[0]["parameters"][row] for row in group.scores}
     for key in ("knowledge", "extra_questions"):
         if all(key in result for result in every):
             combined[key] = mean(result[key] for result in every)

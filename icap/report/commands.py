@@ -18,19 +18,21 @@ from icap.report import (
     without_run,
 )
 from icap.report.reasoner import Reasoner
-from icap.report.results import Judge, scored
+from icap.report.results import scored
 from icap.report.sides import sides_of
+from icap.runs import source
 from icap.runs.folder import Run
 from icap.runs.job import Job
 
 
-def summarise(job: Job, judge: Judge, as_json: bool) -> None:
+def summarise(job: Job, as_json: bool) -> None:
     """Save a run's results, and print them after one of its chains."""
     run = job.run
     if run.machine.rank == 0:
-        scored_run = scored(run, judge)
+        scored_run = scored(run)
         result = results.results(scored_run)
-        write_json(run.path / "results.json", result)
+        if not (run.path / "results.json").exists():  # Any new work has deleted it.
+            write_json(run.path / "results.json", result)
         table = results.worked_example(scored_run) + results.table(result)
         print(json.dumps(result) if as_json else printable(table))
 
@@ -43,41 +45,42 @@ def open_on_device(path: str | Path, device: str | None, dtype: str | None) -> R
     return run
 
 
-def carry_out(args: argparse.Namespace, judge: Judge) -> None:
+def carry_out(args: argparse.Namespace) -> None:
     with explained(out_of_memory="Close other programs, or choose a --device with more memory."):
-        print(printable(_write_report(args, judge) if args.report else _text(args, judge)))
+        source.require_fresh()
+        print(printable(_write_report(args) if args.report else _text(args)))
 
 
-def _text(args: argparse.Namespace, judge: Judge) -> str:
+def _text(args: argparse.Namespace) -> str:
     if args.overlap:
         return without_run.overlap(args)
     if args.predictions:
-        return without_run.score_file(args, judge)
+        return without_run.score_file(args)
     if args.ask is not None or args.ask_file:
         questions = read_lines(args.ask_file) if args.ask_file else {"--ask": args.ask}
         run = open_on_device(args.runs[0], args.device, args.dtype)
-        return Reasoner(run, judge, args.row, args.only_taught).reply_to(questions, args.json)
+        return Reasoner(run, args.row, args.only_taught).reply_to(questions, args.json)
     if args.compare:  # A comparison lists the edited files itself, so it needs no warning.
-        sides = sides_of([scored(Run.open(path), judge) for path in args.runs])
+        sides = sides_of([scored(Run.open(path)) for path in args.runs])
         return compare.as_json(sides) if args.json else compare.as_text(sides)
 
-    runs = [scored(open_on_device(path, "cpu", None), judge) for path in args.runs]
+    runs = [scored(open_on_device(path, "cpu", None)) for path in args.runs]
     if args.errors:
         run = runs[0].run
         row = results.showcase(run, args.row)
-        counts = failures.counts(failures.of_run(runs[0], row, judge), len(run.gold), run.known())
+        counts = failures.counts(failures.of_run(runs[0], row), len(run.gold), run.known())
         return failures.report({"row": row} | counts, args.json)
     return averaging.averaged(runs, args.against, args.json)
 
 
-def _write_report(args: argparse.Namespace, judge: Judge) -> str:
+def _write_report(args: argparse.Namespace) -> str:
     sharing.require_suffix(args.report)
     if args.compare:
-        sides = sides_of([scored(Run.open(path), judge) for path in args.runs])
+        sides = sides_of([scored(Run.open(path)) for path in args.runs])
         report = comparison_page.report(sides, args.row)
     else:
         run = open_on_device(args.runs[0], args.device, args.dtype)
-        report = run_page.report(scored(run, judge), judge, args.row)
+        report = run_page.report(scored(run), args.row)
     report.write(args.report)
     return f"Wrote {args.report}"
 

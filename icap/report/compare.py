@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from icap.markdown import Table, markdown
 from icap.report import pooling, results
 from icap.report.intervals import percent
-from icap.report.sides import Side
+from icap.report.sides import Side, of_methods
 from icap.runs import source, variants
 from icap.runs.folder import Run
 from icap.runs.values import MODEL_ROLES
@@ -41,11 +41,12 @@ def history(run: Run, show: Naming = str) -> list[str]:
         *others, last = [_training_in_words(name) for name in run.borrowed]
         copied = f"{', '.join(others)} and {last}" if others else last
         sentence = f"{show(run.path)} copied {copied} from {show(run.base or 'its base')}"
-        edits = sorted({file for name in run.borrowed for file in run.predates.get(name, ())})
+        predates = run.predates()
+        edits = sorted({file for name in run.borrowed for file in predates.get(name, ())})
         if edits:
             sentence += f", so the edit to {source.in_words(edits)} had no part in that training"
         sentences.append(f"{sentence}.")
-    older = run.outdated()
+    older = results.outdated(run)
     if older:
         sentences.append(f"{results.trained_before(older)}, in {show(run.path)}.")
     return sentences
@@ -55,21 +56,21 @@ def _training_in_words(name: str) -> str:
     return {"enhance": "the PLM", "oracle": "the oracle"}.get(name, name)
 
 
-def section(side: Side, show: Naming = str) -> Section:
+def section(side: Side, show: Naming = str, to_share: bool = False) -> Section:
     changes = []
     for flag, values in side.changed.items():
         is_a_path = flag.removeprefix("--") in MODEL_ROLES
         old, new = map(show if is_a_path else spelt, values)
         changes.append(f"{flag} {old} → {new}")
-    if side.code_changed:
-        changes.append(f"edited {source.in_words(side.code_changed)}")
+    if side.edits:
+        changes.append(f"edited {source.in_words(list(side.edits))}")
     if side.hardware_changed():
         changes.append("other hardware")
     if side.plms != side.base.plms:
         changes.append("another PLM")
     heading = f"{name_of(side, show)}: {'; '.join(changes) or 'the same settings and source'}"
     notes = [*_why(side), *_about_rows(side), *history(side.run, show)]
-    return Section(heading, _table(side), notes, _diff(side))
+    return Section(heading, _table(side), notes, _diff(side, to_share))
 
 
 def _table(side: Side) -> Table:
@@ -96,7 +97,7 @@ def _why(side: Side) -> list[str]:
     hardware = side.hardware_changed()
     if hardware:
         notes.append("The base was trained on {}, and this on {}.".format(*hardware))
-    if not side.code_changed and side.changed.keys() <= {"--train-seed"}:
+    if not side.edits and side.changed.keys() <= {"--train-seed"}:
         if hardware or side.changed:
             what = "training seed" if side.changed else "hardware"
             also = ", and the hardware" if hardware and side.changed else ""
@@ -120,7 +121,7 @@ def _edit_changed_nothing(side: Side) -> bool:
 def _about_rows(side: Side) -> list[str]:
     base = side.base
     notes = []
-    moved = [row for row in side.partners if not side.is_equal(row) and row != "unprompted"]
+    moved = [row for row in side.partners if not side.is_equal(row) and row.family != "unprompted"]
     if moved and len(base.runs) + len(side.runs) > 2:
         row = moved[0]
         for metric in results.headline(side.paired[row])[:1]:
@@ -129,8 +130,7 @@ def _about_rows(side: Side) -> list[str]:
             what = f"{results.heading(metric)} of {side.label(row)}"
             notes.append(f"{what} by seed: {theirs} in the base, {ours} here.")
     for each in (base, side):
-        methods = [row for row in each.scores if row not in ("unprompted", "oracle")]
-        copies = [row for row in methods if len(pooling.distinct(each.runs, row)) < len(each.runs)]
+        copies = [row for row in of_methods(each.scores) if each.distinct[row] != each.runs]
         if copies:
             notes.append(f"Copies of one training count as one seed: {', '.join(copies)}.")
     equal = list(filter(side.is_equal, side.partners))
@@ -143,8 +143,8 @@ def _about_rows(side: Side) -> list[str]:
     return notes
 
 
-def _diff(side: Side) -> list[str]:
-    lines = [line for diff in side.diffs().values() for line in diff]
+def _diff(side: Side, to_share: bool) -> list[str]:
+    lines = [line for diff in side.diffs(to_share).values() for line in diff]
     if len(lines) <= _MOST_DIFF_LINES:
         return lines
     rest = f"… and {len(lines) - _MOST_DIFF_LINES:,} more lines. --json has them all."
@@ -171,12 +171,12 @@ def as_json(sides: list[Side]) -> str:
         | {
             "path": str(side.run.path),
             "changed": side.changed,
-            "code_changed": side.code_changed,
+            "code_changed": list(side.edits),
             "diff": {name: "\n".join(lines) for name, lines in side.diffs().items()},
             "edit_changed_nothing": _edit_changed_nothing(side),
             "hardware": side.hardware_changed(),
             "other_plm": side.plms != base.plms,
-            "predates": side.run.predates,
+            "predates": side.run.predates(),
             "rows": {side.label(row): paired for row, paired in side.paired.items()},
         }
         for side in others

@@ -42,7 +42,7 @@ def report(sides: list[Side], wanted: str | None = None) -> sharing.Report:
             panels=panels,
             base=compare.name_of(base, show),
             notes=[*compare.history(base.run, show), pooling.NOTE],
-            sections=[compare.section(side, show) for side in others],
+            sections=[compare.section(side, show, to_share=True) for side in others],
         )
 
     return sharing.Report(page, panels, table)
@@ -73,7 +73,13 @@ def _rows_to_plot(sides: list[Side], wanted: str | None) -> list[Row]:
     def interest(side: Side, row: Row) -> tuple[bool, ...]:
         partner = side.partners[row]
         is_new = row != partner
-        return row == wanted, partner == wanted, is_new, not side.is_equal(row), row != "unprompted"
+        return (
+            row == wanted,
+            partner == wanted,
+            is_new,
+            not side.is_equal(row),
+            row.family != "unprompted",
+        )
 
     rows = [max(side.partners, key=partial(interest, side)) for side in others]
     return [others[0].partners[rows[0]], *rows]
@@ -83,7 +89,7 @@ def _varied_flag(sides: list[Side]) -> str:
     """Return the one flag in which the sides differ, or "" if there is no such flag."""
     flags = {flag for side in sides for flag in side.changed} - {"--train-seed"}
     flags = {flag for flag in flags if not flag.endswith("-min-steps")}  # --NAME-epochs resets it.
-    if len(flags) != 1 or any(side.code_changed for side in sides):
+    if len(flags) != 1 or any(side.edits for side in sides):
         return ""
     (flag,) = flags
     return flag if flag.startswith("--") and flag != "--method" else ""
@@ -121,7 +127,7 @@ def _panels(plotted: list[Plotted], flag: str) -> list[figures.Panel]:
 
     curves = []
     for colour, (side, row, label) in enumerate(plotted):
-        for scored in pooling.distinct(side.runs, row):
+        for scored in side.distinct[row]:
             log = read_log(scored.run.path)
             curves.append(
                 figures.curve(log, row.training, "loss", f"{flag} {label}".strip(), colour)

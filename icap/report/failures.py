@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from data import Example, Template, Triple
-from icap.corpora.records import Prediction
+import evaluate
+from data import Example, Prediction, Template, Triple
 from icap.markdown import Table, markdown
-from icap.report.results import Judge, Scored
+from icap.report.results import Scored
 from icap.rows import Row
 from icap.text import look
 
@@ -39,12 +39,11 @@ def find(
     predictions: list[Prediction],
     template: Template,
     relations: Sequence[str],
-    judge: Judge,
 ) -> list[Miss]:
     misses = []
     for i, (example, prediction) in enumerate(zip(examples, predictions, strict=True)):
         triple_of = {template.text(triple): triple for triple in example.triples}
-        hits = _hits(example, prediction, triple_of, judge)
+        hits = _hits(example, prediction, triple_of)
         if all(hits):
             continue
         j = hits.index(False)
@@ -58,16 +57,14 @@ def find(
     return misses
 
 
-def _hits(
-    example: Example, prediction: Prediction, triple_of: dict[str, Triple], judge: Judge
-) -> list[bool]:
+def _hits(example: Example, prediction: Prediction, triple_of: dict[str, Triple]) -> list[bool]:
     """Apply the metric to each gold fact on its own."""
     if example.hypernym:
-        return judge.evidence(example, prediction["recalled"])
+        return evaluate.evidence(example, prediction["recalled"])
     hits = []
     for fact in example.facts:
         triples = (triple_of[fact],) if fact in triple_of else ()
-        scores = judge.score_one(replace(example, facts=(fact,), triples=triples), prediction)
+        scores = evaluate.score_one(replace(example, facts=(fact,), triples=triples), prediction)
         hits.append(bool(scores.get("evi_r_star", True) if example.triples else scores["exact"]))
     return hits
 
@@ -81,10 +78,10 @@ def _cause(gold: Triple, recalled: Iterable[Triple | None]) -> str:
     return "object"
 
 
-def of_run(scored: Scored, row: Row, judge: Judge) -> list[Miss]:
+def of_run(scored: Scored, row: Row) -> list[Miss]:
     run = scored.run
     template = Template(run.settings.template)
-    return find(run.gold, scored.predictions[row], template, run.relations, judge)
+    return find(run.gold, scored.predictions[row], template, run.relations)
 
 
 def counts(misses: list[Miss], questions: int, known: dict[str, bool] | None = None) -> Counts:

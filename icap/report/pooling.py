@@ -1,11 +1,11 @@
-"""Pooling the scores of several runs, and subtracting them question by question."""
+"""Runs that differ only in a seed form a group. Both averages and comparisons use groups."""
 
 from statistics import mean
 
+from evaluate import by_metric, means
 from icap.report.intervals import difference
-from icap.report.results import Scored, by_metric
+from icap.report.results import Scored
 from icap.rows import Row
-from icap.runs import source
 from icap.runs.folder import Run
 from icap.runs.values import Differences
 
@@ -25,18 +25,37 @@ def changed_flags(run: Run, other: Run) -> Differences:
 
 
 def unlike(run: Run, other: Run) -> set[str]:
-    """Name the flags and the files in which two runs differ, apart from the training seed."""
-    return {*changed_flags(run, other), *source.edited(run.source, other.source)}
+    """Name the flags and the files that keep two runs from being pooled."""
+    return {*changed_flags(run, other), *run.edits(other)} - {"--seed"}
 
 
-def shared_rows(runs: list[Scored]) -> list[Row]:
-    return [row for row in runs[0].scores if all(row in other.scores for other in runs)]
+class Group:
+    """The pooled scores of some runs, on the rows that all of them have."""
+
+    def __init__(self, runs: list[Scored]) -> None:
+        self.runs = runs
+        self.run = runs[0].run
+        rows = [row for row in runs[0].scores if all(row in other.scores for other in runs)]
+        self.distinct = {row: _without_copies(runs, row) for row in rows}
+        self.scores = {row: _pool(self.distinct[row], row) for row in rows}
+
+    def by_question(self, row: Row, metric: str) -> list[float]:
+        return list(self.scores[row][metric].values())
+
+    def by_seed(self, row: Row, metric: str) -> list[float]:
+        return [means(scored.scores[row])[metric] for scored in self.distinct[row]]
+
+    def minus(self, row: Row, other: "Group", partner: Row) -> Paired:
+        """Subtract a row of any group from one of ours, question by question."""
+        ours, theirs = self.scores[row], other.scores[partner]
+        shared = [metric for metric in ours if metric in theirs]
+        return {m: difference([ours[m][q] - theirs[m][q] for q in ours[m]]) for m in shared}
 
 
-def distinct(runs: list[Scored], row: Row) -> list[Scored]:
+def _without_copies(runs: list[Scored], row: Row) -> list[Scored]:
     """Leave out the runs whose row comes from a copy of an earlier run's training."""
     # `unprompted` trains no method, so there the reader tells two trainings apart.
-    training = row.reader if row == "unprompted" else row.training
+    training = row.reader if row.family == "unprompted" else row.training
 
     def is_copy(one: Scored, other: Scored) -> bool:
         if any(one.fingerprint(name) != other.fingerprint(name) for name in (training, "enhance")):
@@ -51,9 +70,8 @@ def distinct(runs: list[Scored], row: Row) -> list[Scored]:
     return kept
 
 
-def pool(runs: list[Scored], row: Row) -> Pooled:
+def _pool(runs: list[Scored], row: Row) -> Pooled:
     """Pool the metrics that all the runs have. A shared question counts once, by its mean."""
-    runs = distinct(runs, row)
     each = [by_metric(scored.scores[row]) for scored in runs]
     pooled: Pooled = {}
     for metric in each[0]:
@@ -65,11 +83,6 @@ def pool(runs: list[Scored], row: Row) -> Pooled:
                 by_question.setdefault((scored.run.checksums["test"], i), []).append(score)
         pooled[metric] = {question: mean(values) for question, values in by_question.items()}
     return pooled
-
-
-def minus(ours: Pooled, theirs: Pooled) -> Paired:
-    shared = [metric for metric in ours if metric in theirs]
-    return {m: difference([ours[m][q] - theirs[m][q] for q in ours[m]]) for m in shared}
 
 
 def cells(paired: dict[str, float]) -> list[str]:

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import evaluate
 from data import Context, Template
 from icap.errors import UserError, warn
 from icap.extras.citing import cite
 from icap.report.replies import Reply
-from icap.report.results import Judge, showcase
+from icap.report.results import showcase
 from icap.report.speller import Speller
 from icap.report.steps import Step, describe_step
 from icap.rows import Row
@@ -20,7 +21,7 @@ from prompter import Chain, next_facts
 class Reasoner:
     """The method and the reader of one row of a saved run. It recalls and reads as the run did."""
 
-    def __init__(self, run: Run, judge: Judge, name: str | None, only_taught: bool = False) -> None:
+    def __init__(self, run: Run, name: str | None, only_taught: bool = False) -> None:
         row = showcase(run, name)
         if only_taught and row.kind not in ("", "stopper", "taught"):
             raise UserError("--only-taught holds each step to a taught fact; name an iterative row")
@@ -28,12 +29,11 @@ class Reasoner:
             row = Row(f"{row}-taught")
         self.only_taught = only_taught or row.kind == "taught"
         self.row = row
-        self.judge = judge
         self.machine = run.machine
-        self.scope = run.scope()
         self.taught = run.taught()
         self.by_rule = bool(run.gold[0].hypernym)
         self.method = run.load(row.training)
+        self.scope = run.scope(self.method)
         self.reader = run.load(row.reader) if row.reader in run.trained else None
         template = Template(run.settings.template)
         triples = filter(None, (template.parse(fact, run.relations) for fact in self.taught))
@@ -83,7 +83,7 @@ class Reasoner:
 
     def _chains(self, questions: list[str]) -> list[Chain]:
         kind = "taught" if self.only_taught else self.row.kind
-        chains = self.judge.recall_chains(self.method, questions, self.scope, kind, self.machine)
+        chains = evaluate.recall_chains(self.method, questions, self.scope, kind, self.machine)
         return [chain.stopped() for chain in chains] if self.row.kind == "stopper" else chains
 
     def _mark_forced(self, questions: list[str], chains: list[list[Step]]) -> None:
@@ -95,25 +95,25 @@ class Reasoner:
         for question, steps in zip(questions, chains, strict=True):
             facts = [step["fact"] for step in steps]
             contexts += [(question, *facts[:j]) for j in range(len(facts))]
-        outputs = self.machine.map(
-            partial(next_facts, self.method, limit=self.scope.limit), contexts
-        )
+        step_freely = partial(next_facts, self.method, limit=self.scope.limit)
+        outputs = evaluate.in_batches(self.method, self.machine, step_freely, contexts)
         all_steps = [step for steps in chains for step in steps]
         for step, (fact, _) in zip(all_steps, outputs, strict=True):
             step["forced"] = fact != step["fact"]
 
     def _answers(self, questions: list[str], chains: list[Chain]) -> Sequence[str | None]:
         if self.by_rule:
-            return list(map(self.judge.lot_rule, questions, (chain.facts for chain in chains)))
+            return list(map(evaluate.lot_rule, questions, (chain.facts for chain in chains)))
         if not self.reader:
             return [None] * len(questions)
-        return self.judge.read_answers(self.reader, questions, chains, self.scope, self.machine)
+        return evaluate.read_answers(self.reader, questions, chains, self.scope, self.machine)
 
     def _citations(self, questions: list[str], chains: list[Chain]) -> list[str]:
         if not (self.reader and self.reader.settings.cite):
             return [""] * len(questions)
         contexts: list[Context] = [(q, *chain) for q, chain in zip(questions, chains, strict=True)]
-        readings = self.machine.map(partial(cite, self.reader, limit=self.scope.limit), contexts)
+        read = partial(cite, self.reader, limit=self.scope.limit)
+        readings = evaluate.in_batches(self.reader, self.machine, read, contexts)
         return [citation for citation, _ in readings]
 
     def _steps(self, question: str, chain: Chain) -> list[Step]:

@@ -1,41 +1,20 @@
 """A run's scores, and their table."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from data import Example
-from icap.corpora.records import Prediction
+import evaluate
+from data import Prediction
+from evaluate import HEADINGS, Scores, by_metric, means
 from icap.errors import UserError
 from icap.markdown import Table, markdown
 from icap.report.intervals import bounds, margin, percent, with_bounds
 from icap.rows import Row
 from icap.runs import source
 from icap.runs.folder import Run
-from prompter import Chain
 
-COLUMNS = {
-    "evi_r": "Evi.R",
-    "evi_r_star": "Evi.R*",
-    "exact": "exact",
-    "ans_r": "Ans.R",
-    "ans_r_hat": "Ans.R^",
-    "em": "EM",
-    "f1": "F1",
-}
 Results = dict[str, Any]  # docs/formats.md lists the keys.
-Scores = list[dict[str, float]]  # for each question, the metrics that apply to it
-
-
-@dataclass(frozen=True)
-class Judge:
-    """The functions of `evaluate.py`. That file imports this package, so it hands them over."""
-
-    recall_chains: Callable[..., list[Chain]]
-    read_answers: Callable[..., list[str]]
-    lot_rule: Callable[[str, Sequence[str]], str]
-    score_one: Callable[[Example, Prediction], dict[str, float]]
-    evidence: Callable[[Example, Sequence[str]], list[bool]]
 
 
 @dataclass(eq=False)
@@ -53,39 +32,33 @@ class Scored:
         return self._fingerprints[training]
 
 
-def scored(run: Run, judge: Judge) -> Scored:
+def scored(run: Run) -> Scored:
     """Score each row's stored predictions, question by question."""
     predictions = {row: run.predictions(row) for row in run.rows()}
     scores = {}
     for row in predictions:
         if row.kind == "stopper":  # An older format does not say which chains ran out of steps.
             predictions[row] = [{"stopped": True} | prediction for prediction in predictions[row]]
-        scores[row] = list(map(judge.score_one, run.gold, predictions[row]))
+        scores[row] = list(map(evaluate.score_one, run.gold, predictions[row]))
         if not row.recalls:  # This row was given its chains, so only its answers count.
             scores[row] = [{m: s[m] for m in ("em", "f1") if m in s} for s in scores[row]]
     return Scored(run, predictions, scores)
 
 
-def by_metric(scores: Scores) -> dict[str, list[float]]:
-    """For each metric, return the scores of the questions that it applies to."""
-    metrics = dict.fromkeys([*COLUMNS, *(metric for question in scores for metric in question)])
-    values = {m: [float(question[m]) for question in scores if m in question] for m in metrics}
-    return {metric: values[metric] for metric in metrics if values[metric]}
-
-
-def means(scores: Scores) -> dict[str, float]:
-    return {metric: percent(values) for metric, values in by_metric(scores).items()}
-
-
 def heading(metric: str) -> str:
     """A metric that a user has added to `score_one` is headed by its key."""
-    return COLUMNS.get(metric, metric)
+    return HEADINGS.get(metric, metric)
 
 
 def headline(available: Collection[str]) -> list[str]:
     """Choose the main metrics: those for recall, and one for the answer."""
     recall = "evi_r_star" if "evi_r_star" in available else "ans_r"
     return [metric for metric in (recall, "exact", "em") if metric in available]
+
+
+def outdated(run: Run) -> dict[str, list[str]]:
+    """Name the edits that each of the run's own trainings is older than."""
+    return {name: files for name, files in run.predates().items() if name not in run.borrowed}
 
 
 def results(scored: Scored) -> Results:
@@ -97,7 +70,7 @@ def results(scored: Scored) -> Results:
     if run.settings.extra_questions:
         result["extra_questions"] = run.settings.extra_questions
     result["additions"] = run.additions_with(list(scored.scores)) + run.retired
-    older = run.outdated()
+    older = outdated(run)
     if older:
         result["predates"] = older
     result |= {"rows": {}, "intervals": {}, "bounds": {}, "parameters": {}}
@@ -123,7 +96,7 @@ def cells(result: Results) -> Table:
         return f"{rows[row][metric]:.1f} ±{result['std'][row][metric]:.1f}"
 
     present = [metric for scores in rows.values() for metric in scores]
-    metrics = dict.fromkeys([*(metric for metric in COLUMNS if metric in present), *present])
+    metrics = dict.fromkeys([*(metric for metric in HEADINGS if metric in present), *present])
     shown = [metric for metric in metrics if metric not in ("n", "stop_accuracy")]
     lines = [["row", "trained", *map(heading, shown)]]
     for row in rows:
@@ -175,7 +148,9 @@ def showcase(run: Run, wanted: str | None = None) -> Row:
         raise UserError(f"{run.path} has recalled no chains yet. Run the recall stage first.")
     if wanted and wanted not in rows:
         raise UserError(f"{run.path} has no chains for {wanted}. Choose from: {', '.join(rows)}.")
-    return Row(wanted or min(rows, key=lambda row: (row == "unprompted", row.kind != "stopper")))
+    return Row(
+        wanted or min(rows, key=lambda row: (row.family == "unprompted", row.kind != "stopper"))
+    )
 
 
 def worked_example(scored: Scored) -> str:

@@ -4,11 +4,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from data import Example
+from evaluate import by_metric, means
 from icap.attention import word_attention
 from icap.checkpoints import read_log
 from icap.markdown import Table
 from icap.report import compare, failures, figures, results, sharing
-from icap.report.results import Judge, Results, Scored, means
+from icap.report.results import Results, Scored
 from icap.report.steps import describe_step, details
 from icap.rows import Row
 from icap.runs.values import flat
@@ -26,16 +27,16 @@ class Marked(NamedTuple):
     mark: str  # "hit", "miss", "repeat" or "surplus"
 
 
-def report(scored: Scored, judge: Judge, wanted: str | None = None) -> sharing.Report:
+def report(scored: Scored, wanted: str | None = None) -> sharing.Report:
     row = results.showcase(scored.run, wanted)
     result = results.results(scored)
     panels = _score_panels(result)
     table: list[list[Any]] = [["row", "metric", "score", "low", "high", "questions", "trained"]]
     for name, scores in scored.scores.items():
-        for metric, values in results.by_metric(scores).items():
+        for metric, values in by_metric(scores).items():
             score = [result["rows"][name][metric], *result["bounds"][name][metric]]
             table.append([name, metric, *score, len(values), result["parameters"][name]])
-    return sharing.Report(partial(_page, scored, row, result, panels, judge), panels, table)
+    return sharing.Report(partial(_page, scored, row, result, panels), panels, table)
 
 
 def _score_panels(result: Results) -> list[figures.Panel]:
@@ -52,15 +53,13 @@ def _score_panels(result: Results) -> list[figures.Panel]:
     return panels
 
 
-def _page(
-    scored: Scored, row: Row, result: Results, panels: list[figures.Panel], judge: Judge
-) -> str:
+def _page(scored: Scored, row: Row, result: Results, panels: list[figures.Panel]) -> str:
     run = scored.run
     show = partial(sharing.last_part, hub_names=run.revisions)
     # Beside each of the row's chains stands that of the best other method.
     others = [r for r in scored.scores if r.recalls and r.family != row.family and not r.kind]
     others.sort(key=lambda r: (r == "unprompted", -sum(means(scored.scores[r]).values())))
-    misses = failures.of_run(scored, row, judge)
+    misses = failures.of_run(scored, row)
     counts = failures.counts(misses, len(run.gold), run.known()) | {"row": row}
     return sharing.render(
         "run.html",

@@ -17,7 +17,7 @@ from jinja2 import Environment, PackageLoader
 from icap.errors import UserError
 from icap.files import write_text
 from icap.report import figures
-from icap.settings import PAPER, SMALL
+from settings import PAPER, SMALL
 
 SUFFIXES = (".html", ".png", ".pdf", ".svg", ".csv")
 _PRESET_MODELS = {SMALL.plm, SMALL.prompter, PAPER.plm, PAPER.prompter}

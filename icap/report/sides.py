@@ -4,36 +4,37 @@ from collections.abc import Iterable
 
 from icap.errors import UserError, warn
 from icap.report import pooling
-from icap.report.results import Scored, means
+from icap.report.pooling import Group
+from icap.report.results import Scored
 from icap.rows import Row
 from icap.runs import source
 from icap.runs.values import Differences
 
 
+def of_methods(rows: Iterable[Row]) -> list[Row]:
+    """Leave out the rows that every run has."""
+    return [row for row in rows if row.family not in ("unprompted", "oracle")]
+
+
 def _methods(rows: Iterable[Row]) -> list[str]:
     """List the methods that recall for these rows, with iCAP first."""
-    names = dict.fromkeys(row.training for row in rows if row.recalls and row != "unprompted")
+    names = dict.fromkeys(row.training for row in of_methods(rows) if row.recalls)
     return sorted(names, key=lambda name: name != "icap")
 
 
-class Side:
-    """A side's pooled scores, and how they differ from the base, which is a side too."""
+class Side(Group):
+    """A group, and how it differs from the base, which is a side too."""
 
     def __init__(self, runs: list[Scored], base: "Side | None" = None) -> None:
-        self.runs = runs
-        self.run = runs[0].run
+        super().__init__(runs)
         self.base = base or self
-        self.scores = {row: pooling.pool(runs, row) for row in pooling.shared_rows(runs)}
         self.seeds = sorted(scored.run.settings.training_seed for scored in runs)
         self.plms = {scored.fingerprint("enhance") for scored in runs}
 
         self.changed = self._changed_flags()
-        self.code_changed = source.edited(self.base.run.source, self.run.source)
+        self.edits = self.base.run.edits(self.run)
         self.partners = self._partners()
-        self.paired = {
-            row: pooling.minus(self.scores[row], self.base.scores[partner])
-            for row, partner in self.partners.items()
-        }
+        self.paired = {row: self.minus(row, self.base, to) for row, to in self.partners.items()}
 
     def _new_methods(self) -> list[str]:
         return [name for name in _methods(self.scores) if name not in _methods(self.base.scores)]
@@ -70,27 +71,24 @@ class Side:
         has_moved = any(d["wins"] or d["losses"] for d in self.paired[row].values())
         return self.partners[row] == row and not has_moved
 
-    def by_question(self, row: Row, metric: str) -> list[float]:
-        return list(self.scores[row][metric].values())
-
-    def by_seed(self, row: Row, metric: str) -> list[float]:
-        return [means(scored.scores[row])[metric] for scored in pooling.distinct(self.runs, row)]
-
     def hardware_changed(self) -> list[str]:
-        """Return the base's hardware and this side's, if a training that both have had another."""
-        for name, ours in self.run.hardware.items():
-            theirs = self.base.run.hardware.get(name, ours)
-            if ours != theirs:
-                return [_in_words(theirs), _in_words(ours)]
+        """Return the base's hardware and this side's, if work that both have had another."""
+        for theirs, ours in self.base.run.origins_beside(self.run):
+            if theirs.hardware and ours.hardware and ours.hardware != theirs.hardware:
+                return [_in_words(theirs.hardware), _in_words(ours.hardware)]
         return []
 
-    def diffs(self) -> dict[str, list[str]]:
-        """Return each edited file's diff. There are none if an older format kept no text."""
-        before = self.base.run.source_texts()
-        after = self.run.source_texts()
-        if not (before and after):
-            return {}
-        return {name: source.diff(name, before, after) for name in self.code_changed}
+    def diffs(self, to_share: bool = False) -> dict[str, list[str]]:
+        """Return the diff of each edited file whose texts were kept.
+
+        What is shared has only the changed lines of our own files. A user's may hold a secret.
+        """
+        texts = {"": ""} | self.base.run.source_texts() | self.run.source_texts()
+        diffs = {}
+        for name, (before, after) in self.edits.items():
+            if before in texts and after in texts and (source.is_ours(name) or not to_share):
+                diffs[name] = source.diff(name, texts[before], texts[after], 0 if to_share else 2)
+        return diffs
 
 
 def _in_words(hardware: dict[str, object]) -> str:
@@ -107,7 +105,7 @@ def _is_a_repeat(scored: Scored, group: list[Scored]) -> bool:
             return False
         if pooling.unlike(run, other.run):
             return False
-    return any(row not in ("unprompted", "oracle") for row in pooling.shared_rows([scored, *group]))
+    return any(all(row in other.scores for other in group) for row in of_methods(scored.scores))
 
 
 def sides_of(runs: list[Scored]) -> list[Side]:
@@ -120,7 +118,7 @@ def sides_of(runs: list[Scored]) -> list[Side]:
                 f"{first.path} and {scored.run.path} have different test questions, so they "
                 "cannot be paired. To repeat a run on the same data, use --train-seed, not --seed."
             )
-        if not scored.run.source:
+        if not scored.run.newest.source:
             warn(f"{scored.run.path} is of an older format, so edits to the code cannot be listed")
         for group in groups:
             if _is_a_repeat(scored, group):

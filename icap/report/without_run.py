@@ -3,17 +3,19 @@
 import argparse
 import json
 
-from data import SPLITS, Example, Template
+import evaluate
+from data import SPLITS, Example, Prediction, Template
+from evaluate import by_metric, means
 from icap.corpora import load_split, take
-from icap.corpora.records import Prediction, asks, read_predictions
+from icap.corpora.records import asks, read_predictions
 from icap.errors import UserError
 from icap.files import read_rows
 from icap.markdown import markdown
 from icap.report import failures
 from icap.report.intervals import bounds, percent, with_bounds
-from icap.report.results import Judge, by_metric, heading, means
+from icap.report.results import heading
 from icap.runs.values import as_flags
-from icap.settings import AUTHORS_TEMPLATE, SUBJECT_FIRST
+from settings import AUTHORS_TEMPLATE, SUBJECT_FIRST
 
 _SEEDS_TRIED = 10
 
@@ -23,7 +25,7 @@ def _examples(args: argparse.Namespace, split: str) -> list[Example]:
     return take(whole, split, args.sizes, args.seed)
 
 
-def score_file(args: argparse.Namespace, judge: Judge) -> str:
+def score_file(args: argparse.Namespace) -> str:
     """Return what `evaluate.py --predictions` prints, with or without --errors."""
     whole = load_split(args.dataset, args.split, args.data_dir, args.seed)
     examples = take(whole, args.split, args.sizes, args.seed)
@@ -33,7 +35,7 @@ def score_file(args: argparse.Namespace, judge: Judge) -> str:
         return [example.reworded(Template(), template) for example in examples]
 
     def fit(template: Template) -> tuple[float, int]:
-        exact = means(list(map(judge.score_one, worded(template), predictions)))["exact"]
+        exact = means(list(map(evaluate.score_one, worded(template), predictions)))["exact"]
         facts = (fact for prediction in predictions for fact in prediction["recalled"])
         return exact, sum(template.parse(fact, relations) is not None for fact in facts)
 
@@ -43,10 +45,10 @@ def score_file(args: argparse.Namespace, judge: Judge) -> str:
     template = max(map(Template, patterns), key=fit)
     examples = worded(template)
     if args.errors:
-        misses = failures.find(examples, predictions, template, relations, judge)
+        misses = failures.find(examples, predictions, template, relations)
         return failures.report(failures.counts(misses, len(examples)), args.json)
 
-    scores = list(map(judge.score_one, examples, predictions))
+    scores = list(map(evaluate.score_one, examples, predictions))
     if args.json:
         return json.dumps({"n": len(examples), **means(scores)})
     figures = {heading(m): with_bounds(percent(v), bounds(v)) for m, v in by_metric(scores).items()}

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from data import Dataset
+from icap.building import describe, load_config
 from icap.errors import UserError, warn
-from icap.parts import describe, load_config
 from icap.rows import Row
 from icap.runs.folder import Run
-from icap.settings import AUTHORS_TEMPLATE, SCRATCH, SUBJECT_FIRST
 from icap.tokenizer import Tokenizer
 from model import Config
+from settings import AUTHORS_TEMPLATE, SCRATCH, SUBJECT_FIRST
 
 Model = tuple[Config, Tokenizer]
 Models = dict[str, Model]  # by role: "plm", "prompter" and "reader"
@@ -28,7 +28,7 @@ def describe_models(run: Run, dataset: Dataset, earlier: Run | None) -> Models:
                 Tokenizer.load(earlier.path / role),
             )
         else:
-            models[role] = describe(role, run.origin(role), dataset, settings)
+            models[role] = describe(role, run.original_name(role), dataset, settings)
             _check_words(dataset, getattr(settings, role), *models[role])
 
     plm, tokenizer = models["plm"]
@@ -37,7 +37,7 @@ def describe_models(run: Run, dataset: Dataset, earlier: Run | None) -> Models:
         if earlier and "reader" not in changed:
             reader = load_config(earlier.path / "reader", "reader")
         else:
-            reader = load_config(run.origin("reader"), "reader")
+            reader = load_config(run.original_name("reader"), "reader")
         if reader.vocabulary != plm.vocabulary or reader.positions < plm.positions:
             raise UserError(f"--reader {settings.reader} needs the PLM's vocabulary and positions")
     models["reader"] = replace(reader, bos=plm.bos, eos=plm.eos), tokenizer

@@ -7,7 +7,7 @@ import torch
 from icap.errors import UserError, warn
 from icap.runs.folder import is_reader, tensors_to_save
 from icap.runs.job import Job
-from icap.settings import SCRATCH
+from settings import SCRATCH
 
 IN_WORDS = (
     "The weights will take {disk_gb:.3g} GB, and checkpoints up to {checkpoint_gb:.3g} GB more."

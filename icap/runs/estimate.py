@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from icap.checkpoints import Journal, Progress, Training
+from icap.checkpoints import Journal, Progress
 from icap.devices import Machine
 from icap.errors import UserError
 from icap.markdown import markdown
@@ -77,7 +77,7 @@ class _Stopwatch(Journal):
     """Lets a training take only its last few steps, and notes what the others would cost."""
 
     @contextmanager
-    def follow(self, training: Training, _: Any, __: Any, machine: Any) -> Iterator[Progress]:
+    def follow(self, training: Any, _: Any, __: Any, machine: Any) -> Iterator[Progress]:
         steps = training.steps
         self.entries.append({"training": training.name, "step": steps})
         per_epoch = math.ceil(len(training.pairs) / training.recipe.batch)

@@ -4,17 +4,19 @@ import argparse
 import math
 import shlex
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from data import Template
+from icap.devices import DTYPES
 from icap.errors import UserError, explained
+from icap.flag_types import COUNT, POSITIVE, REAL, number
 from icap.rows import Row, method_names
 from icap.runs.values import Values, changed, flag, flat, with_tuples
-from icap.settings import MICRO_BATCH, PLAIN_ENHANCEMENT, Settings, preset
 from prompter import METHODS
+from settings import Settings, preset
 
 STAGES = ("enhance", "prompt", "recall", "read")
 RECIPE_PARTS = ("lr", "epochs", "batch", "lengths", "min-steps")
@@ -23,29 +25,8 @@ _RECIPES = """--NAME-lr X             the peak learning rate
 --NAME-epochs N         the number of epochs
 --NAME-min-steps N      the least number of updates, however small the data
 --NAME-batch N          the number of pairs in one update
---NAME-lengths LE LD    the number of encoder and of decoder prompts
+--NAME-lengths LE LD    the number of encoder and of decoder prompts, where there are any
 NAME is enhance, reader, or a name that --method takes."""
-
-
-def number(kind: type, least: float, below: float = math.inf) -> Callable[[str], Any]:
-    """Return an argparse type for a number that is at least `least`, and below `below`."""
-
-    def parse(text: str) -> Any:
-        value = kind(text)
-        if not least <= value < below:
-            bound = f" and below {below}" if below < math.inf else ""
-            raise argparse.ArgumentTypeError(f"must be at least {least}{bound}, not {text}")
-        return value
-
-    parse.__name__ = kind.__name__  # argparse uses it in "invalid int value".
-    return parse
-
-
-COUNT = number(int, 0, 2**63)
-POSITIVE = number(int, 1, 2**63)
-REAL = number(float, 0)
-PRESETS = list(MICRO_BATCH)
-DTYPES = ("float32", "bfloat16", "float16")
 
 
 @explained()
@@ -81,7 +62,8 @@ def parse_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> argp
         for part, kind in (("lr", REAL), ("epochs", POSITIVE), ("batch", POSITIVE)):
             add(flag(name, part), type=kind)
         add(flag(name, "min-steps"), type=COUNT)
-        add(flag(name, "lengths"), type=COUNT, nargs=2)
+        if name == "enhance" or (name != "reader" and Row(name).method.has_lengths):
+            add(flag(name, "lengths"), type=COUNT, nargs=2)
     for name, default in _options().items():
         taken = ["base", "command", *vars(Settings()), *parser._option_string_actions]
         if name in taken or f"--{flag(name)}" in taken:
@@ -136,9 +118,7 @@ def given_flags(args: argparse.Namespace) -> Values:
 
 def settings_for(given: Values, dataset: str) -> Settings:
     """Apply flags to a preset."""
-    defaults = preset(given.get("preset", "tiny" if dataset == "world" else "small"), dataset)
-    if defaults.preset in ("small", "pointer") and given.get("scatter") is False:
-        defaults = replace(defaults, recipes=defaults.recipes | {"enhance": PLAIN_ENHANCEMENT})
+    defaults = preset(given.get("preset"), dataset, given.get("scatter", True))
     # The dataset's folder may move, so only its name is recorded. Its content has checksums.
     values = _implied(given, defaults) | given | {"dataset": Path(dataset).resolve().name}
     if "max-examples" in given:

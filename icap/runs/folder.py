@@ -2,32 +2,33 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import Tensor
 
-from data import Chains, Example, Template, Triple
+from data import Chains, Example, Prediction, Template, Triple
 from icap import extras, hub
-from icap.corpora.records import Prediction, read_predictions
+from icap.building import build_bart, build_prompter, load_config, save_bart
+from icap.corpora.records import read_predictions
 from icap.devices import CPU, Machine, seed_everything
 from icap.errors import UserError, warn
-from icap.files import read_json, read_rows, stems, write_records
-from icap.parts import Parts, build_bart, build_prompter, load_config, save_bart
+from icap.files import read_json, read_rows, stems, write_json, write_records
 from icap.rows import WITHOUT_RECALL, Row, Scope
 from icap.runs import migrate, source
+from icap.runs.origin import Origin
 from icap.runs.record import Record, read_record, write_record
-from icap.settings import SCRATCH
 from icap.tensors import copy_tensors, read_tensors, write_tensors
 from icap.tokenizer import Tokenizer
 from model import Bart, Encoder
-from prompter import METHODS, Chain, FineTuning, Method
+from prompter import METHODS, Chain, FineTuning, Method, Parts
+from settings import SCRATCH
 
 
 def is_reader(training: str) -> bool:
     """Tell whether a training is of the second BART. `qa` answers too, but it is the PLM."""
-    return extras.answers(training) and training != "qa"
+    return training == "oracle" or training.startswith("reader-")
 
 
 def tensors_to_save(name: str, method: Method) -> dict[str, Tensor]:
@@ -44,6 +45,7 @@ class Run(Record):
 
     path: Path
     machine: Machine
+    running: source.Texts = field(default_factory=dict)  # the source, as the command began
 
     @staticmethod
     def open(path: str | Path, machine: Machine = CPU) -> "Run":
@@ -63,16 +65,50 @@ class Run(Record):
         return [*self.trained, *stems(self.path / "checkpoints", ".pt")]
 
     def source_texts(self) -> source.Texts:
-        """Return the text of the source that the run was trained with. Older formats lack it."""
+        """Return the texts that the run keeps, by checksum. The oldest formats keep none."""
         path = self.path / "source.json"
-        return read_json(path) if path.exists() else {}
+        return {source.checksum(t): t for t in read_json(path).values()} if path.exists() else {}
+
+    def keep_texts(self, texts: source.Texts) -> None:
+        """Add files to source.json. It never loses one, so every origin can be shown as a diff."""
+        path = self.path / "source.json"
+        kept = read_json(path) if path.exists() else {}
+        named = {f"{name} {source.checksum(text)}": text for name, text in texts.items()}
+        if named.keys() - kept.keys():
+            write_json(path, named | kept)
+
+    def note(self, work: str) -> None:
+        """Record that the running command made this work. That comes before the work is saved."""
+        loaded = source.current()
+        running = self.running or loaded
+        late = source.checksums({name: loaded[name] for name in loaded.keys() - running.keys()})
+        machine = self.machine
+        values = {"train-seed": self.settings.training_seed, "max-steps": self.settings.max_steps}
+        origin = Origin(
+            source.checksums(running),
+            late,
+            values | {"dtype": str(machine.dtype).removeprefix("torch.")},
+            machine.device.type,
+            machine.hardware(),
+        )
+        is_new = all((o.source, o.late) != (origin.source, late) for o in self.own_work())
+        earlier = self.made.pop(work, None)
+        is_resumed = self.checkpoint_path(work).exists()
+        self.made[work] = earlier.continued(origin) if earlier and is_resumed else origin
+
+        def save() -> None:
+            (self.path / "results.json").unlink(missing_ok=True)  # New work outdates it.
+            if is_new:
+                self.keep_texts(source.to_keep(loaded | running))
+            self.save_record()
+
+        machine.write(save)
 
     def warn_if_edited(self) -> None:
         """A script that trained the run need not be imported to score it, so it does not count."""
-        now = source.checksums(source.current())
-        files = [
-            name for name in source.edited(self.source, now) if name in self.source.keys() & now
-        ]
+        running = source.checksums(source.current())
+        edits = self.newest.edits(Origin(running))
+        files = [name for name, checksums in edits.items() if all(checksums)]
         if files:
             warn(f"{source.in_words(files)} changed since {self.path} was trained")
 
@@ -110,8 +146,8 @@ class Run(Record):
             self.save_record()
             self.checkpoint_path(name).unlink(missing_ok=True)
 
+        self.note(name)
         self.trained[name] = sum(p.numel() for p in method.parameters() if p.requires_grad)
-        self.hardware[name] = self.machine.hardware()
         # They are noted now, because a user's own method may not be imported when the run is shown.
         self.additions = self.additions_with([Row(name)])
         self.machine.write(save)
@@ -121,12 +157,14 @@ class Run(Record):
 
     def additions_with(self, rows: Sequence[Row]) -> list[str]:
         """Name our additions to the paper that the run has, if it has these rows."""
-        named = extras.additions(self.settings, rows, bool(self.relations))
+        named = extras.additions(
+            self.settings, rows, bool(self.relations), bool(self.gold[0].hypernym)
+        )
         return list(dict.fromkeys([*named, *self.additions]))
 
     # Models.
 
-    def origin(self, role: str) -> str:
+    def original_name(self, role: str) -> str:
         """Name the original of "plm", "prompter" or "reader". A hub's model keeps its commit."""
         name = getattr(self.settings, role)
         if name == SCRATCH or Path(name).is_dir():
@@ -138,7 +176,7 @@ class Run(Record):
     def original(self, role: str) -> Bart:
         """Return the "plm" or the "reader" as it is before any training of ours."""
         seed_everything(self.settings.training_seed, "enhance" if role == "plm" else "oracle")
-        return self.bart(self.origin(role), role)
+        return self.bart(self.original_name(role), role)
 
     def enhanced_plm(self) -> Bart:
         self.require("enhance")
@@ -167,7 +205,7 @@ class Run(Record):
 
     def _prompter(self, pretrained: bool) -> tuple[Encoder, Tokenizer]:
         folder = self.path / "prompter"
-        name = self.origin("prompter") if pretrained else SCRATCH
+        name = self.original_name("prompter") if pretrained else SCRATCH
         prompter = build_prompter(name, load_config(folder, "prompter"), self.settings)
         return prompter, Tokenizer.load(folder)
 
@@ -175,7 +213,7 @@ class Run(Record):
         """Build a model that has the shape of a training's."""
         recipe = self.settings.recipes.get(name)
         parts = replace(self.parts(plm, False), lengths=recipe.lengths if recipe else (0, 0))
-        if extras.answers(name) or name == "enhance":
+        if is_reader(name) or name == "enhance":
             return FineTuning(parts)
         return Row(name).method(parts)
 
@@ -191,10 +229,9 @@ class Run(Record):
             copy_tensors(stored, tensors_to_save(name, method) | also, self.weights_path(name))
         return method.to(self.machine.device).eval()
 
-    def scope(self) -> Scope:
-        unprompted = cache(partial(self.load, "unprompted"))
-        tokenizer = Tokenizer.load(self.path / "plm")
-        return Scope(self.steps, self.limit, tokenizer, unprompted, self.known())
+    def scope(self, method: Method) -> Scope:
+        """Return what a loaded method needs in order to recall or answer."""
+        return Scope(method.parts, self.steps, self.known())
 
     # Predictions.
 
@@ -224,6 +261,7 @@ class Run(Record):
 
     def save_chains(self, row: str, split: str, questions: list[str], chains: Chains) -> None:
         predictions = list(map(self._prediction, questions, chains))
+        self.note(f"{row}.{split}")
         self.machine.write(lambda: write_records(self.predictions_path(row, split), predictions))
 
     def _prediction(self, question: str, chain: Iterable[str]) -> Prediction:
@@ -243,6 +281,7 @@ class Run(Record):
             predictions = list(map(self._prediction, questions, map(row.given_chain, self.gold)))
         for prediction, answer in zip(predictions, answers, strict=True):
             prediction["answer"] = answer
+        self.note(f"{row}.answers")
         self.machine.write(lambda: write_records(self.predictions_path(row), predictions))
 
     # The data.

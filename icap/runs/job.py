@@ -11,8 +11,8 @@ from icap.extras import Balanced, Pointer
 from icap.files import write_json
 from icap.rows import WITHOUT_RECALL, Row, method_names
 from icap.runs.folder import Run
-from icap.settings import Settings
 from prompter import METHODS
+from settings import Settings
 
 
 def methods_for(args: argparse.Namespace, dataset: Dataset, settings: Settings) -> list[Row]:
@@ -79,9 +79,10 @@ class Job:
         return [name for name in names if name not in self.run.trained]
 
     def lacks_knowledge(self) -> bool:
-        return "enhance" in self.args.stage and not self.run.known()
+        return "enhance" in self.args.stage and not (self.run.path / "knowledge.json").exists()
 
     def save_knowledge(self, known: dict[str, bool]) -> None:
+        self.run.note("knowledge")
         self.run.machine.write(lambda: write_json(self.run.path / "knowledge.json", known))
         self.warn_if_ignorant(known)
 
@@ -103,15 +104,13 @@ class Job:
     def lacks_chains(self, row: str, split: str) -> bool:
         return row in self.recalled and not self.run.predictions_path(row, split).exists()
 
-    def to_recall(self) -> Iterator[tuple[Row, str]]:
-        """Yield each row and split that lacks chains when its turn comes."""
-        if "recall" not in self.args.stage:
-            return
-        for row in self.recalled:
-            for split in self.splits_for(row):
-                if self.lacks_chains(row, split):
-                    tell(f"{row}: recalling the {split} split")
-                    yield row, split
+    def to_recall(self) -> Iterator[tuple[Row, list[str]]]:
+        """Yield each row that lacks chains when its turn comes, with the splits that lack them."""
+        for row in self.recalled if "recall" in self.args.stage else []:
+            splits = [split for split in self.splits_for(row) if self.lacks_chains(row, split)]
+            if splits:
+                tell(f"{row}: recalling for {', '.join(splits)}")
+                yield row, splits
 
     def chains(self, row: Row, split: str) -> list[list[str]]:
         return self.run.chains(row, split, self.dataset.splits[split])

@@ -7,10 +7,12 @@ from typing import Any
 from icap.checkpoints import save_checkpoint
 from icap.corpora.records import Reading
 from icap.errors import warn
+from icap.files import read_json, stems
+from icap.runs import source
 from icap.runs.values import Values, by_flag, flag
-from icap.settings import AUTHORS_TEMPLATE, Settings
 from icap.tensors import read_tensors
 from icap.tokenizer import Tokenizer
+from settings import AUTHORS_TEMPLATE, Settings
 
 FORMAT = 6
 # Older records describe source files and copies under these keys, which nothing reads any more.
@@ -18,17 +20,42 @@ _UNUSED_KEYS = ("sources", "trained_in", "borrowed_with", "flags")
 # A setting that an older format lacks had this value then, whatever its default is now.
 _OLD_DEFAULTS = {"train_seed": None, "extra_questions": 0, "template": AUTHORS_TEMPLATE}
 _WERE_OFF = "swap_names cite hide_context uniform_prompts plain_projection clip_apart".split()
+# Our settings have moved to the root, so a settings.py in an older run is its user's.
+_MOVED = {"icap/settings.py": "settings.py", "settings.py": "./settings.py"}
 _RETIRED = ("respell", "quick_enhance", "enhance_until")
 
 
-def migrate(record: dict[str, Any], version: int) -> dict[str, Any]:
+def migrate(record: dict[str, Any], version: int, folder: Path) -> dict[str, Any]:
     """Return an older record as one of today's. The run's other files are the same."""
     if version < 4:
         record = _to_format_4(record)
     if version < 5:
         record = _to_format_5(record, version)
-    settings = record["settings"] | {"beams": 1, "prefix_space": False}
-    return record | {"settings": settings, "keeps_defaults": True}
+    return _to_format_6(record, folder)
+
+
+def _to_format_6(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Format 5 has one source and dtype for a whole run, and lists the weights that are older."""
+    settings = record["settings"] = {"beams": 1, "prefix_space": False} | record["settings"]
+    checksums = record.pop("source")
+    if (folder / "source.json").exists():  # Today's checksums leave the comments out.
+        texts = read_json(folder / "source.json")
+        checksums = {name: source.checksum(texts[name]) for name in checksums}
+    device, dtype = [*record.pop("dtypes").items()][-1]
+    seed = settings["seed"] if settings["train_seed"] is None else settings["train_seed"]
+    values = {"train-seed": seed, "max-steps": settings["max_steps"], "dtype": dtype}
+    hardware = record.pop("hardware", {})
+    predates = record.pop("predates", {})
+    record.pop("keeps_defaults", None)
+
+    recalled = sorted(path.stem for path in folder.glob("predictions/*.jsonl"))
+    record |= {"made": {}, "sources": []}
+    for work in [*record["trained"], *stems(folder / "checkpoints", ".pt"), *recalled]:
+        files = checksums | dict.fromkeys(predates.get(work, ()), "older")
+        origin = {"values": values, "device": device, "hardware": hardware.get(work, {})}
+        record["made"][work] = origin | {"source": len(record["sources"])}
+        record["sources"].append({_MOVED.get(name, name): files[name] for name in files})
+    return record
 
 
 def _to_format_5(record: dict[str, Any], version: int) -> dict[str, Any]:

@@ -11,17 +11,17 @@ from pathlib import Path
 
 import data
 from data import Dataset, Example, Template
-from icap import corpora, devices, extras
+from icap import corpora, devices
+from icap.building import save_config
 from icap.checkpoints import Journal
 from icap.devices import Machine
 from icap.errors import UserError, explained, tell
 from icap.files import write_json, write_records
-from icap.parts import save_config
 from icap.rows import Row, method_names
 from icap.runs import checking, disk, estimate, flags, locking, migrate, rule, source, variants
 from icap.runs.folder import Run
 from icap.runs.job import Job, methods_for
-from icap.settings import MICRO_BATCH, SCRATCH, Settings
+from settings import MICRO_BATCH, SCRATCH, Settings
 
 _INTERRUPTED = "Interrupted. Run the same command again to go on from the last checkpoint."
 _NO_MEMORY = "Go on with a smaller --micro-batch, which keeps the batch, or use smaller models."
@@ -35,8 +35,9 @@ def open_run(args: argparse.Namespace) -> Iterator[Job]:
     already in the folder, and `run` is the one that the command works on.
     """
     with explained(_INTERRUPTED, _NO_MEMORY):
-        texts = source.current()
-        now = source.checksums(texts)
+        source.require_fresh()
+        running = source.current()
+        now = source.checksums(running)
 
         # The settings and the folder.
         base = _open_base(args)
@@ -47,15 +48,17 @@ def open_run(args: argparse.Namespace) -> Iterator[Job]:
         path = args.out or rule.default_folder(settings, now, args.ignore_edits)
         record = locking.record_in(path)
         old = Run.started_in(path)
+        if old and base:
+            variants.require_same_base(base, old)
+            if not old.own_work() and base.path != path:  # It holds only copies, so it is free.
+                old = None
         if old:
-            if args.ignore_edits:
-                rule.accept_edits(old, now)
-            settings = rule.with_old_defaults(old, settings, typed)
+            settings = rule.with_old_defaults(old, settings, typed, now)
         earlier = old or base
 
         with _start_machine(args, settings, earlier) as machine:
             # The run that the command asks for, and what the rule for runs makes of that.
-            run = Run(path, machine, settings=settings, checksums={}, relations=[], source=now)
+            run = Run(path, machine, running, settings=settings, checksums={}, relations=[])
             run.typed = typed
             if earlier:
                 run.first_format = earlier.first_format
@@ -64,8 +67,6 @@ def open_run(args: argparse.Namespace) -> Iterator[Job]:
             methods = methods_for(args, dataset, settings)
             _describe(run, dataset, methods, args)
             if old:
-                if base:
-                    variants.require_same_base(base, old)
                 run = rule.go_on(old, run, args)
             elif base:
                 variants.borrow(base, run, methods, args)
@@ -78,15 +79,16 @@ def open_run(args: argparse.Namespace) -> Iterator[Job]:
             checking.check_data(run, dataset, methods, models)
             _, tokenizer = models["plm"]
             run.limit = run.limit or dataset.limit(tokenizer.encode)
-            job = Job(run, dataset, methods, args, Journal(path, args.checkpoint_seconds))
+            journal = Journal(path, args.checkpoint_seconds, before_save=run.note)
+            job = Job(run, dataset, methods, args, journal)
             job.require_earlier_stages()
 
             sizes = " / ".join(str(len(split)) for split in dataset.splits.values())
             tell(f"{path}: {sizes} questions, {len(dataset.clozes)} facts, {machine.device}")
             with _hold_folder(job, record):
                 if not old:
-                    machine.write(lambda: _begin(run, base))
-                machine.write(lambda: _prepare(job, models, texts))
+                    machine.write(lambda: _begin(run, base, dataset, models))
+                machine.write(lambda: _tidy(run))
                 if base:
                     job.warn_if_ignorant(run.known())
                 disk.require_disk(job)
@@ -144,11 +146,8 @@ def _load_dataset(args: argparse.Namespace, run: Run) -> Dataset:
         run.machine.write(load)
     dataset = load()
     if migrate.began_with_lists(run.first_format, settings):
-        return dataset
-    taught = extras.with_items(dataset, settings)
-    if settings.enhances and taught is not dataset:
-        run.additions = ["list items"]
-    return taught
+        return replace(dataset, has_lists=False)
+    return data.with_items(dataset, settings)
 
 
 def _checksum(records: Iterable[object]) -> str:
@@ -171,7 +170,6 @@ def _describe(run: Run, dataset: Dataset, methods: list[Row], args: argparse.Nam
     run.settings = replace(settings, recipes=recipes, options=options)
     run.relations = dataset.relations
     run.steps = settings.steps or dataset.steps
-    run.dtypes = {run.machine.device.type: str(run.machine.dtype).removeprefix("torch.")}
 
     for name, examples in (dataset.splits | {"extra": dataset.extra}).items():
         if examples:
@@ -193,35 +191,31 @@ def _hold_folder(job: Job, record: bytes) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def _begin(run: Run, base: Run | None) -> None:
+def _begin(run: Run, base: Run | None, dataset: Dataset, models: checking.Models) -> None:
     """Start a run in a folder that holds no work. A command that was cut may have left files."""
-    replace(run, trained={}).save_record()  # So a copy that is cut short starts again.
-    for pattern in ("knowledge.json", "plm/*.safetensors", "weights/*", "predictions/*"):
+    replace(run, trained={}, made={}).save_record()  # So a copy that is cut short starts again.
+    stale = ("knowledge.json", "results.json", "source.json", "plm/*.safetensors")
+    for pattern in (*stale, "weights/*", "predictions/*"):
         for path in run.path.glob(pattern):
             path.unlink()
     write_records(run.path / "log.jsonl", [])
     if base:
         variants.copy_borrowed(base, run)
 
-
-def _prepare(job: Job, models: checking.Models, texts: source.Texts) -> None:
-    """Write all that is known before training, and clear away what a crash has left."""
-    run = job.run
-    dataset = job.dataset
-    for path in run.path.rglob("*.partial"):
-        path.unlink()
-    if run.retired and "enhance" not in run.trained:
-        migrate.take_up_enhancement(run.path, run.retired)
-        run.retired = []
-
     test = [asdict(replace(example, origin="")) for example in dataset.splits["test"]]
     write_records(run.path / "test.jsonl", test)
     write_json(run.path / "questions.json", [example.question for example in dataset.examples])
-    write_json(run.path / "source.json", texts)
     for role, (config, tokenizer) in models.items():
         save_config(config, run.path / role)
         if role != "reader":  # It uses the PLM's tokenizer.
             tokenizer.save(run.path / role)
     run.save_record()
-    for name in run.trained:  # A crash just after a training can leave its checkpoint.
-        run.checkpoint_path(name).unlink(missing_ok=True)
+
+
+def _tidy(run: Run) -> None:
+    """Clear away what a crash or an older release has left."""
+    for path in [*run.path.rglob("*.partial"), *map(run.checkpoint_path, run.trained)]:
+        path.unlink(missing_ok=True)
+    if run.retired and "enhance" not in run.trained:
+        migrate.take_up_enhancement(run.path, run.retired)
+        run.retired = []

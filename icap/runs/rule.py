@@ -12,9 +12,10 @@ from icap.rows import Row
 from icap.runs import source, variants
 from icap.runs.flags import STAGES, given_flags, recipe_flags
 from icap.runs.folder import Run
+from icap.runs.migrate import FORMAT
 from icap.runs.values import Values, as_flags, changed, differing, flag, flat
-from icap.settings import Settings
 from prompter import METHODS
+from settings import Settings
 
 
 def default_folder(settings: Settings, now: source.Checksums, ignore_edits: bool) -> Path:
@@ -29,7 +30,7 @@ def default_folder(settings: Settings, now: source.Checksums, ignore_edits: bool
     for number in count(1):
         path = Path("runs", f"{name}-{number}" if number > 1 else name)
         run = Run.started_in(path)
-        edits = source.edited(run.source, now) if run else []
+        edits = run.edited_since(now) if run else []
         if not edits:
             break
         tell(f"{source.in_words(edits)} changed since {path} was trained, so this is another run")
@@ -46,21 +47,16 @@ def _newest(name: str) -> Path:
     return numbered[max(numbered)]
 
 
-def accept_edits(old: Run, now: source.Checksums) -> None:
-    """Let a run go on with today's source, and record that its weights are older."""
-    edits = source.edited(old.source, now)
-    old.note_edits(old.started(), edits)
-    old.keeps_defaults |= bool(edits)
-    old.source = now
-
-
-def with_old_defaults(old: Run, settings: Settings, typed: Values) -> Settings:
+def with_old_defaults(
+    old: Run, settings: Settings, typed: Values, now: source.Checksums
+) -> Settings:
     """A run that began under other code keeps the defaults that it had."""
     if old.retired and "enhance" not in old.trained:  # See `migrate.take_up_enhancement`.
         recipes = old.settings.recipes | {"enhance": settings.recipes["enhance"]}
         old.settings = replace(old.settings, scatter=settings.scatter, recipes=recipes)
     differences = differing(flat(old.settings), flat(settings))
-    if not old.keeps_defaults or differences.keys() & {"preset", "seed"}:
+    is_older = old.first_format < FORMAT or any(o.edited_since(now) for o in old.own_work())
+    if not is_older or differences.keys() & {"preset", "seed"}:
         return settings
     chosen = {*old.typed, *typed, "sizes", "dataset"}
     kept = {key: was for key, (was, _) in differences.items() if key not in chosen}
@@ -71,13 +67,15 @@ def with_old_defaults(old: Run, settings: Settings, typed: Values) -> Settings:
 
 def go_on(old: Run, new: Run, args: argparse.Namespace) -> Run:
     """Add the command to the old run. Only what belongs to an unstarted training may differ."""
-    edits = source.edited(old.source, new.source)
-    if edits:
+    edits = old.edited_since(source.checksums(new.running))
+    if edits and args.ignore_edits:
+        old.warn_if_edited()
+    elif edits:
         raise UserError(
             f"{source.in_words(edits)} changed since {old.path} was trained. If that bears on no "
             f"result, pass --ignore-edits. Otherwise {_way_out(old, new, args)}"
         )
-    differences = old.differences(new, ["dtype", *_unused(old, new.settings)])
+    differences = old.differences(new, _unused(old, new.settings))
     if differences:
         raise UserError(
             f"{old.path} is another run: {variants.in_words(differences)}. "
@@ -93,9 +91,8 @@ def go_on(old: Run, new: Run, args: argparse.Namespace) -> Run:
     outdated = differing(old.typed, flat(old.settings))
     old.typed = {key: value for key, value in old.typed.items() if key not in outdated} | new.typed
     old.machine = new.machine
-    old.source = new.source
+    old.running = new.running
     old.data_flags = new.data_flags
-    old.dtypes |= new.dtypes
     return old
 
 
@@ -115,7 +112,7 @@ def _way_out(old: Run, new: Run, args: argparse.Namespace) -> str:
     command = _without(args.command, "--out")
     stages = STAGES[: max(map(STAGES.index, args.stage)) + 1]
     if {*stages} != {*args.stage}:  # A new folder needs the earlier stages too.
-        command += f" {as_flags({'stage': stages})}"
+        command = f"{_without(command, '--stage')} {as_flags({'stage': stages})}"
 
     differences = differing(flat(old.settings), flat(new.settings))
     # A PLM that was cut short by --max-steps is not the one that a longer run asks for.
@@ -136,12 +133,12 @@ def _way_out(old: Run, new: Run, args: argparse.Namespace) -> str:
 
 
 def _without(command: str, name: str) -> str:
-    """Take a flag and its one value out of a command."""
+    """Take a flag and its values out of a command."""
     kept = []
-    words = iter(shlex.split(command))
-    for word in words:
-        if word == name:
-            next(words)
-        elif word.partition("=")[0] != name:
+    is_dropped = False
+    for word in shlex.split(command):
+        if word.startswith("--"):
+            is_dropped = word.partition("=")[0] == name
+        if not is_dropped:
             kept.append(word)
     return shlex.join(kept)

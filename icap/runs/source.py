@@ -1,126 +1,116 @@
-"""The source of a run: our files that can change a result, and the user's own modules."""
+"""The source of a result: our files that can change it, and the user's modules that were loaded."""
 
+import ast
 import difflib
 import hashlib
 import re
 import sys
-import sysconfig
-from importlib.util import find_spec
+from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 import data
 import icap
+from icap.errors import UserError
+from icap.imports import Imported, imported, read
+from prompter import METHODS
 
-Texts = dict[str, str]  # each file's text, under a name such as "icap/settings.py"
+Texts = dict[str, str]  # each file's text, under a name such as "icap/rows.py"
 Checksums = dict[str, str]
 ENHANCING = ("icap/extras/enhancing.py", "icap/extras/phrases.py")  # Only enhancement uses these.
 
 _PACKAGE = Path(icap.__file__).resolve().parent
 _ROOT = Path(data.__file__).resolve().parent
+_OUR_FILES = {path: path.relative_to(_PACKAGE.parent).as_posix() for path in _PACKAGE.rglob("*.py")}
+_OUR_FILES |= {_ROOT / f"{name}.py": f"{name}.py" for name in icap.ROOT_MODULES}
 # These only show results or convert data. A run has checksums of the data itself.
 _NO_RESULTS = r"convert\.py|icap/report/.*|icap/corpora/(tables/.*|triples\.py|published\.py)"
-_LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")]
-_GENERATED = ("_remote_module", "sitecustomize", "usercustomize")  # torch and Python add these.
 _MOST_NAMED = 5
-_IMPORT_IN_A_FUNCTION = r"(?m)^[ \t]+(?:from|import) (\w+)"
 
 
-def _read(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig", errors="replace")
+def is_ours(name: str) -> bool:
+    return name.startswith("icap/") or name.removesuffix(".py") in icap.ROOT_MODULES
 
 
-def _python_files(folder: Path) -> dict[Path, str]:
-    """Name a package's files, as in "icap/rows.py". Strays such as `._rows.py` are left out."""
-    names = {path: path.relative_to(folder.parent).as_posix() for path in folder.rglob("*.py")}
-    return {path: name for path, name in names.items() if re.fullmatch(r"[\w/]+\.py", name)}
+def _can_change_a_result(name: str) -> bool:
+    """Strays such as `._rows.py` cannot."""
+    return bool(re.fullmatch(r"[\w/]+\.py", name)) and not re.fullmatch(_NO_RESULTS, name)
 
 
-_OUR_FILES = _python_files(_PACKAGE) | {_ROOT / f"{n}.py": f"{n}.py" for n in icap.ROOT_MODULES}
-# The files are read on import, so an edit during a training is not taken for the running code.
-OURS: Texts = {
-    name: _read(path) for path, name in _OUR_FILES.items() if not re.fullmatch(_NO_RESULTS, name)
-}
+def _loaded() -> Iterator[tuple[str, Imported]]:
+    """Yield each loaded module that is source, under a name that is the same on every machine."""
+    for module in imported():
+        if module.path in _OUR_FILES:
+            if _can_change_a_result(_OUR_FILES[module.path]):
+                yield _OUR_FILES[module.path], module
+        elif module.path.parent not in (_ROOT / "tests", _ROOT / "scripts"):
+            depth = module.module.count(".") + 1 + (module.path.name == "__init__.py")
+            name = "/".join(module.path.parts[-depth:])
+            yield f"./{name}" if is_ours(name) else name, module  # It may be a user's `data.py`.
 
 
 def current() -> Texts:
-    """Return the source of the command that is running."""
-    texts = dict(OURS)
-    for name, module in list(sys.modules.items()):
-        package = sys.modules.get(name.partition(".")[0])
-        file = _file_of(module)
-        if name.startswith(_GENERATED) or not _is_the_users(file):
-            continue
-        if not _is_a_library(_file_of(package)):  # A library may generate modules elsewhere.
-            texts[_file_name(name, Path(file))] = _read(Path(file))
-
-    # A module that a function imports may not be loaded yet, but it will be.
-    unread = list(texts.values())
-    while unread:
-        for name in re.findall(_IMPORT_IN_A_FUNCTION, unread.pop()):
-            for path, file_name in _files_behind(name).items():
-                if file_name not in texts and _is_the_users(str(path)):
-                    texts[file_name] = _read(path)
-                    unread.append(texts[file_name])
+    """Return the source that is running. Of our files, one that is not loaded yet may still be."""
+    texts = {name: module.text for name, module in _loaded()}
+    for path, name in _OUR_FILES.items():
+        if name not in texts and _can_change_a_result(name):
+            texts[name] = read(path)
     return dict(sorted(texts.items()))
 
 
-def _file_of(module: object) -> str:
-    """Return a module's file, or "". `getattr` would make a lazy module load itself."""
-    return getattr(module, "__dict__", {}).get("__file__") or ""
+def require_fresh() -> None:
+    """Refuse to run code whose file has been edited since Python imported it, as in a notebook."""
+    stale = {name for name, m in _loaded() if checksum(m.text) != checksum(read(m.path))}
+    if stale:
+        raise UserError(
+            f"{in_words(sorted(stale))} changed after Python imported it, so the edit would not "
+            "run. Restart Python, or the notebook's kernel."
+        )
 
 
-def _is_a_library(file: str) -> bool:
-    is_installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return bool(is_installed) or any(map(Path(file).is_relative_to, _LIBRARIES))
+def to_keep(texts: Texts) -> Texts:
+    """Choose the texts that a run keeps. Any other module of the user's may hold a password."""
+    defining = {kind.__module__ for method in METHODS.values() for kind in method.__mro__}
+    kept = {name for name, module in _loaded() if module.module in ("__main__", *defining)}
+    return {name: text for name, text in texts.items() if is_ours(name) or name in kept}
 
 
-def _is_the_users(file: str) -> bool:
-    if not file.endswith(".py") or _is_a_library(file):
-        return False
-    path = Path(file).resolve()
-    return path.is_file() and path not in _OUR_FILES and not path.is_relative_to(_ROOT / "tests")
-
-
-def _file_name(module: str, path: Path) -> str:
-    """Name a file from its package down, so that the name is the same on every machine."""
-    depth = module.count(".") + 1
-    if path.name == "__init__.py":
-        depth += 1
-    return "/".join(path.parts[-depth:])
-
-
-def _files_behind(name: str) -> dict[Path, str]:
-    """Find the files that `import name` could load, without running any."""
-    if name in sys.modules:
-        folders = getattr(sys.modules[name], "__dict__", {}).get("__path__", [])
-    else:
-        spec = find_spec(name)
-        if not spec:
-            return {}
-        if spec.submodule_search_locations is None:
-            return {Path(spec.origin or ""): f"{name}.py"}
-        folders = spec.submodule_search_locations
-    files: dict[Path, str] = {}
-    for folder in folders:
-        if not _is_a_library(folder):
-            files |= _python_files(Path(folder))
-    return files
-
-
-def checksums(texts: Texts) -> Checksums:
-    """Hash each file. An installed copy, whose imports name the package, hashes the same."""
+def on_disk(names: Iterable[str]) -> Checksums:
+    """Hash the files that importing these modules of the user's would load."""
     hashes = {}
-    for name, text in texts.items():
-        plain = text.replace("from icap import ", "import ").replace("from icap.", "from ")
-        hashes[name] = hashlib.sha256(plain.encode()).hexdigest()[:12]
+    for name in names:
+        paths = (Path(folder, name) for folder in sys.path)
+        hashes[name] = next((checksum(read(path)) for path in paths if path.is_file()), "missing")
     return hashes
 
 
-def edited(before: Checksums, after: Checksums) -> list[str]:
-    """Name the files that were changed, added or dropped. The oldest runs have no source at all."""
-    if not before or not after:
-        return []
-    return sorted(name for name in before | after if before.get(name) != after.get(name))
+def _code(node: object) -> object:
+    """Describe a syntax tree without its docstrings, in the same way under every Python."""
+    if isinstance(node, list):
+        return [_code(item) for item in node if not _is_a_docstring(item)]
+    if isinstance(node, ast.AST):
+        fields = [(key, value) for key, value in ast.iter_fields(node) if value not in (None, [])]
+        return type(node).__name__, [(key, _code(value)) for key, value in fields]
+    return node
+
+
+def _is_a_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str)
+
+
+@cache
+def checksum(text: str) -> str:
+    """Hash a file's code. An installed copy, whose imports name the package, hashes the same."""
+    code: object = text.replace("from icap import ", "import ").replace("from icap.", "from ")
+    try:
+        code = _code(ast.parse(str(code)))
+    except (SyntaxError, ValueError, RecursionError):  # A file may be in the middle of an edit.
+        code = text
+    return hashlib.sha256(ascii(code).encode()).hexdigest()[:12]
+
+
+def checksums(texts: Texts) -> Checksums:
+    return {name: checksum(text) for name, text in texts.items()}
 
 
 def in_words(files: list[str]) -> str:
@@ -130,8 +120,7 @@ def in_words(files: list[str]) -> str:
     return f"{', '.join(files[: _MOST_NAMED - 1])} and {len(files) - _MOST_NAMED + 1} other files"
 
 
-def diff(name: str, before: Texts, after: Texts) -> list[str]:
+def diff(name: str, before: str, after: str, context: int) -> list[str]:
     """Return the lines of a unified diff of one file."""
-    old = before.get(name, "").splitlines()
-    new = after.get(name, "").splitlines()
-    return list(difflib.unified_diff(old, new, f"a/{name}", f"b/{name}", n=2, lineterm=""))
+    old, new = before.splitlines(), after.splitlines()
+    return list(difflib.unified_diff(old, new, f"a/{name}", f"b/{name}", n=context, lineterm=""))

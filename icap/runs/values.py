@@ -5,7 +5,7 @@ import shlex
 from dataclasses import asdict, replace
 from typing import Any
 
-from icap.settings import SCRATCH, Settings
+from settings import SCRATCH, Settings
 
 Values = dict[str, Any]  # such as {"icap-lr": 1e-4}
 Differences = dict[str, list[Any]]  # such as {"icap-lr": [1e-4, 3e-4]}

@@ -2,7 +2,6 @@
 
 import argparse
 import shutil
-from collections.abc import Iterable
 
 from icap.checkpoints import read_log
 from icap.errors import UserError, tell, warn
@@ -11,8 +10,9 @@ from icap.rows import Row
 from icap.runs import source
 from icap.runs.flags import recipe_flags, settings_for
 from icap.runs.folder import Run
+from icap.runs.migrate import FORMAT
 from icap.runs.values import Differences, Values, as_flags, differing, flag, flat
-from icap.settings import SCRATCH, Settings
+from settings import SCRATCH, Settings
 
 NOTHING_CHANGED = (
     "The edit changed nothing that ran: every weight and prediction equals the base's. An edit to "
@@ -45,6 +45,11 @@ def copies_methods(args: argparse.Namespace) -> bool:
     return "recall" in args.stage and "prompt" not in args.stage
 
 
+def _is_taken_as_it_is(base: Run, ignore_edits: bool) -> bool:
+    """After an upgrade, nothing can be told from the edits or from the defaults that differ."""
+    return ignore_edits or base.first_format < FORMAT
+
+
 def inherited_flags(base: Run, given: Values, args: argparse.Namespace) -> Values:
     """Return a variant's flags: those that were typed for its base, and then its own.
 
@@ -53,7 +58,7 @@ def inherited_flags(base: Run, given: Values, args: argparse.Namespace) -> Value
     typed = base.typed | given
     if "sizes" in given and "max-examples" not in given:
         typed.pop("max-examples", None)
-    if not base.keeps_defaults:
+    if not _is_taken_as_it_is(base, args.ignore_edits):
         return typed
 
     # The base began under other code, and what is copied was made with the defaults of that time.
@@ -77,9 +82,8 @@ def why_another_plm(base: Run, run: Run, ignore_edits: bool = False) -> str:
     differences = base.differences(run, _after_the_plm(run.settings))
     if differences:
         return in_words(differences)
-    # An older format's files all differ from today's, so nothing can be told from them.
-    if base.source_texts() and not ignore_edits:
-        for name in source.edited(base.source, run.source):
+    if "enhance" in base.made and not _is_taken_as_it_is(base, ignore_edits):
+        for name in base.made["enhance"].edited_since(source.checksums(run.running)):
             if name in source.ENHANCING:
                 return f"its PLM is from before the edit to {name}"
     return ""
@@ -108,25 +112,24 @@ def borrow(base: Run, run: Run, methods: list[Row], args: argparse.Namespace) ->
     run.base = str(base.path)
     run.borrowed = names
     run.retired = base.retired
-    run.trained = _only(names, base.trained)
-    run.hardware = _only(names, base.hardware)
-    run.predates = _only(names, base.predates)
-    edits = source.edited(base.source, run.source)
-    run.note_edits(names, edits)
+    run.trained = {name: base.trained[name] for name in names}
+    run.made = {name: base.made[name] for name in names}
+    now = source.checksums(run.running)
+    edits = sorted({file for origin in run.made.values() for file in origin.edited_since(now)})
     message = f"borrowed from {base.path}: {', '.join(names)}"
     if edits:
         message += f", trained before the edits to {source.in_words(edits)}"
     tell(message)
 
 
-def _only(names: Iterable[str], by_training: Values) -> Values:
-    return {name: by_training[name] for name in names if name in by_training}
-
-
 def copy_borrowed(base: Run, run: Run) -> None:
     for path in [*map(base.weights_path, run.borrowed), *base.path.glob("knowledge.json")]:
         with atomic(run.path / path.relative_to(base.path)) as partial:
             shutil.copyfile(path, partial)
+    texts = base.source_texts()
+    for origin in run.made.values():  # A user's files stay in the run that imported them.
+        ours = {name: code for name, code in origin.source.items() if source.is_ours(name)}
+        run.keep_texts({name: texts[code] for name, code in ours.items() if code in texts})
     entries = (entry for entry in read_log(base.path) if entry["training"] in run.borrowed)
     write_records(run.path / "log.jsonl", entries)
 
@@ -144,8 +147,7 @@ def require_same_base(base: Run, old: Run) -> None:
 
 def edit_changed_nothing(base: Run, run: Run) -> bool:
     """Tell whether the source was edited, and yet all that the run has made equals the base's."""
-    has_made_something = run.rows() or run.trained.keys() - {*run.borrowed}
-    if not (source.edited(base.source, run.source) and has_made_something):
+    if not (base.edits(run) and run.own_work()):
         return False
     for row in run.rows():
         if row not in base.rows():

@@ -1,4 +1,7 @@
-"""Everything that decides a run's results, and the presets."""
+"""Every choice that decides a run's results, and the presets: the models, rates and epochs.
+
+Each setting is also a flag of `train.py`. `python train.py --dataset 2wiki` takes `SMALL`.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -28,6 +31,12 @@ class Recipe:
         """Count the updates for this many training pairs. `most` caps the count, unless it is 0."""
         steps = max(math.ceil(pairs / self.batch) * self.epochs, self.min_steps)
         return min(steps, most or steps)
+
+    def in_one_epoch(self, pairs: int, most: int = 0) -> tuple["Recipe", int]:
+        """Return a recipe with the same updates in a single epoch, and how many pairs it needs."""
+        batch = min(self.batch, pairs)
+        needed = max(self.steps(pairs, most) * batch, pairs)
+        return replace(self, epochs=1, batch=batch, min_steps=0), needed
 
 
 def _flag(default: Any, text: str, **how: Any) -> Any:
@@ -193,13 +202,19 @@ _AUTHORS_RECIPES: dict[str, list[Any]] = {
     "oracle": [(4e-5, 10, 32), (4e-5, 20, 32), (4e-5, 10, 32)],
 }
 MICRO_BATCH = {"tiny": 256, "small": 64, "paper": 32, "pointer": 64}
+PRESETS = list(MICRO_BATCH)
 
 
-def preset(name: str, dataset: str) -> Settings:
-    """Return the settings of the preset `name` for this dataset."""
+def preset(name: str | None, dataset: str, scatter: bool = True) -> Settings:
+    """Return the settings of a preset for this dataset. With no name, take its default one."""
+    name = name or ("tiny" if dataset == "world" else "small")
     if name == "tiny":
         return TINY if dataset == "world" else _TINY_ON_REAL_NAMES
     small = replace(SMALL, sizes=SMALL_SLICE) if dataset in PAPER_DATASETS else SMALL
+    if not scatter:
+        small = replace(
+            small, scatter=False, recipes=small.recipes | {"enhance": PLAIN_ENHANCEMENT}
+        )
     if name == "small":
         return small
     if name == "pointer":

@@ -1,20 +1,17 @@
-"""The models that a method is built from: their config.json, and building or saving them."""
+"""Building and saving a model: its config.json, its tokenizer and its weights."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from data import Dataset, Template
-from icap.devices import seed_everything
+from data import Dataset
 from icap.errors import UserError
 from icap.files import read_json, write_json
 from icap.hub import find
-from icap.settings import SCRATCH, Settings
 from icap.tensors import write_tensors
 from icap.tokenizer import Tokenizer
 from model import Bart, Config, Encoder, load_model, under_their_names
+from settings import SCRATCH, Settings
 
 ARCHITECTURES = {"plm": ("bart",), "reader": ("bart",), "prompter": ("roberta", "bert")}
 # For each field of our `Config`, these are the keys in BART's config.json and in an encoder's.
@@ -104,43 +101,7 @@ def save_bart(model: Bart, folder: str | Path) -> None:
     write_tensors(Path(folder, "model.safetensors"), tensors)
 
 
-@dataclass(frozen=True)
-class Parts:
-    """Everything that a method is built from. `build_parts` makes one."""
-
-    plm: Bart
-    tokenizer: Tokenizer
-    settings: Settings
-    lengths: tuple[int, int] | None  # the numbers of prompts, or None for the method's recipe's
-    new_prompter: Callable[[], tuple[Encoder, Tokenizer]] | None = None
-    relations: Sequence[str] = ()
-    template: Template = Template()
-    limit: int = 0  # the most tokens in a recalled fact or an answer
-
-    def load_prompter(self) -> tuple[Encoder, Tokenizer]:
-        """Return an untrained prompter and its tokenizer."""
-        assert self.new_prompter, "these parts were put together without a prompter"
-        prompter, tokenizer = self.new_prompter()
-        # This is our stand-in for the paper's pretrained prompter. With the PLM's embeddings, a
-        # prompter from scratch learns sooner to pass a name on.
-        if self.settings.copies_embeddings:
-            prompter.tokens.load_state_dict(self.plm.tokens.state_dict())
-        return prompter, tokenizer
-
-
-def build_parts(dataset: Dataset, settings: Settings) -> Parts:
-    """Build the models that the settings name. A model from scratch gets the dataset's words."""
-    config, tokenizer = describe("plm", settings.plm, dataset, settings)
-    seed_everything(settings.training_seed, "enhance")
-    plm = build_bart(settings.plm, config, settings)
-    # Unlike an inner function, a partial can be pickled, so `torch.save(parts, path)` works.
-    new_prompter = partial(_new_prompter, dataset, settings)
-    limit = dataset.limit(tokenizer.encode)
-    relations = dataset.relations
-    return Parts(plm, tokenizer, settings, None, new_prompter, relations, dataset.template, limit)
-
-
-def _new_prompter(dataset: Dataset, settings: Settings) -> tuple[Encoder, Tokenizer]:
+def new_prompter(dataset: Dataset, settings: Settings) -> tuple[Encoder, Tokenizer]:
     config, tokenizer = describe("prompter", settings.prompter, dataset, settings)
     return build_prompter(settings.prompter, config, settings), tokenizer
 
@@ -173,6 +134,4 @@ def build_bart(name: str | Path, config: Config, settings: Settings) -> Bart:
 def build_prompter(name: str, config: Config, settings: Settings) -> Encoder:
     config = replace(config, dropout=settings.dropout)
     random = name == SCRATCH or settings.random_prompter
-    prompter = Encoder(config) if random else load_model(Encoder, config, name)
-    prompter.tokens.requires_grad_(not settings.freeze_embeddings)
-    return prompter.requires_grad_(False) if settings.freeze_prompter else prompter
+    return Encoder(config) if random else load_model(Encoder, config, name)
