@@ -163,3 +163,12 @@ def test_a_method_with_no_recipe_of_its_own_takes_icaps_flags():
 def test_zero_turns_a_limit_off():
     settings, _ = parse_flags("--max-steps 0 --steps 0".split())
     assert (settings.max_steps, settings.steps) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "name", ["oracle", "reader", "qa", "finetune", "finetune-single", "pointer"]
+)
+def test_a_training_without_prompts_has_no_flag_for_their_number(name, capsys):
+    with pytest.raises(SystemExit):
+        parse_flags([f"--{name}-lengths", 1, 1])
+    assert "unrecognized arguments" in capsys.readouterr().err

@@ -7,6 +7,7 @@ In 3-true/run.json, the path of the data has been cut to its last part.
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import transformers
@@ -16,7 +17,7 @@ import evaluate
 import train
 from icap.checkpoints import read_log
 from icap.runs.folder import Run
-from settings import AUTHORS_TEMPLATE
+from settings import AUTHORS_TEMPLATE, TINY
 
 FORMATS = ROOT / "tests" / "formats"
 SMALL = "--width 8 --heads 2 --layers 1 --device cpu"
@@ -121,6 +122,25 @@ def test_a_run_that_read_true_and_false_as_words_goes_on_reading_them_so(tmp_pat
 def test_a_variant_of_an_older_run_keeps_its_typed_flags_and_gets_todays_defaults(tmp_path):
     settings = Run.open(variant(FORMATS / "4", tmp_path, "--stage", "enhance")).settings
     assert (settings.width, settings.max_steps, settings.copy_embeddings) == (8, 30, True)
+
+
+@pytest.mark.parametrize("name", ["4", "5"])
+def test_an_older_run_recalls_again_with_the_defaults_that_its_methods_had(tmp_path, name):
+    old, run = (
+        Run.open(FORMATS / name),
+        Run.open(variant(FORMATS / name, tmp_path, "--stage", "recall", "read")),
+    )
+    assert run.settings == old.settings and run.made["icap"] == old.made["icap"]
+    assert run.chains("icap", "test", run.gold) == old.chains("icap", "test", old.gold)
+
+
+def test_a_run_that_began_before_the_search_keeps_its_decoding(tmp_path, monkeypatch):
+    monkeypatch.setattr("settings.TINY", replace(TINY, beams=4))
+    flags = "--max-examples 3 --max-steps 30 --method prompt --read-rows oracle --ignore-edits"
+    assert Run.open(go_on(tmp_path, "5", flags)).settings.beams == 1
+    assert (
+        Run.open(variant(FORMATS / "5", tmp_path / "new", "--stage", "recall")).settings.beams == 4
+    )
 
 
 def test_a_newer_format_is_refused(tmp_path):

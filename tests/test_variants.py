@@ -178,7 +178,7 @@ def test_a_variant_that_failed_before_its_first_step_takes_the_mended_code(
             variant(finished, tmp_path, "--method", "icap", "--stopper-weight", 3)
     edit_source(monkeypatch, "prompter.py", "mended")
     run = Run.open(variant(finished, tmp_path, "--method", "icap", "--stage", "prompt"))
-    assert run.source_texts()[run.made["icap"].source["prompter.py"]].endswith("mended\n")
+    assert source.kept_in(run.path)[run.made["icap"].source["prompter.py"]].endswith("mended\n")
 
 
 def test_a_command_that_fails_before_its_first_step_changes_nothing(tmp_path, monkeypatch):

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from icap.markdown import Table, markdown
 from icap.report import pooling, results
-from icap.report.intervals import percent
 from icap.report.sides import Side, of_methods
 from icap.runs import source, variants
 from icap.runs.folder import Run
@@ -75,7 +74,7 @@ def section(side: Side, show: Naming = str, to_share: bool = False) -> Section:
 
 def _table(side: Side) -> Table:
     lines = [["row", "metric", "base", "this", *pooling.HEADINGS]]
-    for row, partner in side.partners.items():
+    for row in side.partners:
         if side.is_equal(row):
             continue
         paired = side.paired[row]
@@ -84,9 +83,10 @@ def _table(side: Side) -> Table:
         if not {*metrics} & {*moved}:  # Show what did change, such as the stop accuracy.
             metrics += moved
         for metric in metrics:
-            theirs = percent(side.base.by_question(partner, metric))
-            ours = percent(side.by_question(row, metric))
-            figures = [f"{theirs:.1f}", f"{ours:.1f}", *pooling.cells(paired[metric])]
+            figures = [
+                *map("{:.1f}".format, side.both(row, metric)),
+                *pooling.cells(paired[metric]),
+            ]
             lines.append([side.label(row), results.heading(metric), *figures])
     return lines
 

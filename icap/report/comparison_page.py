@@ -28,12 +28,10 @@ def report(sides: list[Side], wanted: str | None = None) -> sharing.Report:
     keys = ["difference", "low", "high", "wins", "losses"]
     table: list[list[Any]] = [["run", "row", "metric", "base", "this", *keys]]
     for side in others:
-        for row, partner in side.partners.items():
+        for row in side.partners:
             for metric, paired in side.paired[row].items():
                 names = [compare.name_of(side, show), side.label(row), metric]
-                theirs = percent(base.by_question(partner, metric))
-                ours = percent(side.by_question(row, metric))
-                table.append([*names, theirs, ours, *(paired[key] for key in keys)])
+                table.append([*names, *side.both(row, metric), *(paired[key] for key in keys)])
 
     def page() -> str:
         return sharing.render(

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from icap.errors import UserError, warn
 from icap.report import pooling
+from icap.report.intervals import percent
 from icap.report.pooling import Group
 from icap.report.results import Scored
 from icap.rows import Row
@@ -71,6 +72,11 @@ class Side(Group):
         has_moved = any(d["wins"] or d["losses"] for d in self.paired[row].values())
         return self.partners[row] == row and not has_moved
 
+    def both(self, row: Row, metric: str) -> list[float]:
+        """Return the base's score and this side's."""
+        sides = ((self.base, self.partners[row]), (self, row))
+        return [percent(side.by_question(its_row, metric)) for side, its_row in sides]
+
     def hardware_changed(self) -> list[str]:
         """Return the base's hardware and this side's, if work that both have had another."""
         for theirs, ours in self.base.run.origins_beside(self.run):
@@ -83,7 +89,7 @@ class Side(Group):
 
         What is shared has only the changed lines of our own files. A user's may hold a secret.
         """
-        texts = {"": ""} | self.base.run.source_texts() | self.run.source_texts()
+        texts = {"": ""} | source.kept_in(self.base.run.path) | source.kept_in(self.run.path)
         diffs = {}
         for name, (before, after) in self.edits.items():
             if before in texts and after in texts and (source.is_ours(name) or not to_share):

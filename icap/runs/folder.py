@@ -14,7 +14,7 @@ from icap.building import build_bart, build_prompter, load_config, save_bart
 from icap.corpora.records import read_predictions
 from icap.devices import CPU, Machine, seed_everything
 from icap.errors import UserError, warn
-from icap.files import read_json, read_rows, stems, write_json, write_records
+from icap.files import read_json, read_rows, stems, write_records
 from icap.rows import WITHOUT_RECALL, Row, Scope
 from icap.runs import migrate, source
 from icap.runs.origin import Origin
@@ -64,34 +64,12 @@ class Run(Record):
         """List the trainings that are finished or have a checkpoint."""
         return [*self.trained, *stems(self.path / "checkpoints", ".pt")]
 
-    def source_texts(self) -> source.Texts:
-        """Return the texts that the run keeps, by checksum. The oldest formats keep none."""
-        path = self.path / "source.json"
-        return {source.checksum(t): t for t in read_json(path).values()} if path.exists() else {}
-
-    def keep_texts(self, texts: source.Texts) -> None:
-        """Add files to source.json. It never loses one, so every origin can be shown as a diff."""
-        path = self.path / "source.json"
-        kept = read_json(path) if path.exists() else {}
-        named = {f"{name} {source.checksum(text)}": text for name, text in texts.items()}
-        if named.keys() - kept.keys():
-            write_json(path, named | kept)
-
     def note(self, work: str) -> None:
         """Record that the running command made this work. That comes before the work is saved."""
         loaded = source.current()
         running = self.running or loaded
-        late = source.checksums({name: loaded[name] for name in loaded.keys() - running.keys()})
-        machine = self.machine
-        values = {"train-seed": self.settings.training_seed, "max-steps": self.settings.max_steps}
-        origin = Origin(
-            source.checksums(running),
-            late,
-            values | {"dtype": str(machine.dtype).removeprefix("torch.")},
-            machine.device.type,
-            machine.hardware(),
-        )
-        is_new = all((o.source, o.late) != (origin.source, late) for o in self.own_work())
+        origin = Origin.of(running, loaded, self.settings, self.machine)
+        is_new = all((o.source, o.late) != (origin.source, origin.late) for o in self.own_work())
         earlier = self.made.pop(work, None)
         is_resumed = self.checkpoint_path(work).exists()
         self.made[work] = earlier.continued(origin) if earlier and is_resumed else origin
@@ -99,10 +77,10 @@ class Run(Record):
         def save() -> None:
             (self.path / "results.json").unlink(missing_ok=True)  # New work outdates it.
             if is_new:
-                self.keep_texts(source.to_keep(loaded | running))
+                source.keep(self.path, source.to_keep(loaded | running))
             self.save_record()
 
-        machine.write(save)
+        self.machine.write(save)
 
     def warn_if_edited(self) -> None:
         """A script that trained the run need not be imported to score it, so it does not count."""

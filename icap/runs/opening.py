@@ -42,8 +42,10 @@ def open_run(args: argparse.Namespace) -> Iterator[Job]:
         # The settings and the folder.
         base = _open_base(args)
         given = flags.given_flags(args)
-        typed = variants.inherited_flags(base, given, args) if base else given
+        typed = variants.inherited_flags(base, given) if base else given
         settings = flags.settings_for(typed, args.dataset)
+        if base:
+            settings = variants.with_defaults_of_copies(base, settings, given, args)
         args.method = args.method or ["pointer" if settings.preset == "pointer" else "icap"]
         path = args.out or rule.default_folder(settings, now, args.ignore_edits)
         record = locking.record_in(path)

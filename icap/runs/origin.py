@@ -7,9 +7,11 @@ weights are older than an edit, and whether two results may be pooled, is read f
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from icap.devices import Machine
 from icap.runs import source
-from icap.runs.source import Checksums
+from icap.runs.source import Checksums, Texts
 from icap.runs.values import Values
+from settings import Settings
 
 Edits = dict[str, tuple[str, str]]  # a file's two checksums. That of a missing file is "".
 
@@ -22,6 +24,20 @@ class Origin:
     values: Values = field(default_factory=dict)
     device: str = ""
     hardware: Values = field(default_factory=dict)  # the processor and its threads
+
+    @staticmethod
+    def of(at_start: Texts, now: Texts, settings: Settings, machine: Machine) -> "Origin":
+        """Describe the running command, given its source as it began and as it is now."""
+        late = source.checksums({name: now[name] for name in now if name not in at_start})
+        dtype = str(machine.dtype).removeprefix("torch.")
+        values = {
+            "train-seed": settings.training_seed,
+            "max-steps": settings.max_steps,
+            "dtype": dtype,
+        }
+        return Origin(
+            source.checksums(at_start), late, values, machine.device.type, machine.hardware()
+        )
 
     def edits(self, other: "Origin") -> Edits:
         """Return the files that were changed, added or dropped. The oldest runs have no source."""

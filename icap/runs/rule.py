@@ -7,13 +7,13 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from icap.errors import UserError, tell, warn
+from icap.errors import UserError, tell
 from icap.rows import Row
 from icap.runs import source, variants
 from icap.runs.flags import STAGES, given_flags, recipe_flags
 from icap.runs.folder import Run
 from icap.runs.migrate import FORMAT
-from icap.runs.values import Values, as_flags, changed, differing, flag, flat
+from icap.runs.values import Values, as_flags, differing, flag, flat
 from prompter import METHODS
 from settings import Settings
 
@@ -54,15 +54,11 @@ def with_old_defaults(
     if old.retired and "enhance" not in old.trained:  # See `migrate.take_up_enhancement`.
         recipes = old.settings.recipes | {"enhance": settings.recipes["enhance"]}
         old.settings = replace(old.settings, scatter=settings.scatter, recipes=recipes)
-    differences = differing(flat(old.settings), flat(settings))
     is_older = old.first_format < FORMAT or any(o.edited_since(now) for o in old.own_work())
-    if not is_older or differences.keys() & {"preset", "seed"}:
+    is_another_run = (old.settings.preset, old.settings.seed) != (settings.preset, settings.seed)
+    if not is_older or is_another_run:
         return settings
-    chosen = {*old.typed, *typed, "sizes", "dataset"}
-    kept = {key: was for key, (was, _) in differences.items() if key not in chosen}
-    if kept:
-        warn(f"{old.path} keeps the defaults that it began with: {as_flags(kept)}")
-    return changed(settings, kept)
+    return variants.with_defaults_of(old, settings, [*old.typed, *typed, "sizes"])
 
 
 def go_on(old: Run, new: Run, args: argparse.Namespace) -> Run:

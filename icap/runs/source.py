@@ -12,6 +12,7 @@ from pathlib import Path
 import data
 import icap
 from icap.errors import UserError
+from icap.files import read_json, write_json
 from icap.imports import Imported, imported, read
 from prompter import METHODS
 
@@ -73,6 +74,19 @@ def to_keep(texts: Texts) -> Texts:
     defining = {kind.__module__ for method in METHODS.values() for kind in method.__mro__}
     kept = {name for name, module in _loaded() if module.module in ("__main__", *defining)}
     return {name: text for name, text in texts.items() if is_ours(name) or name in kept}
+
+
+def keep(folder: Path, texts: Texts) -> None:
+    """Add files to a run's source.json. It never loses one, so any two origins have a diff."""
+    path = folder / "source.json"
+    named = {f"{name} {checksum(text)}": text for name, text in texts.items()}
+    write_json(path, named | (read_json(path) if path.exists() else {}))
+
+
+def kept_in(folder: Path) -> dict[str, str]:
+    """Return the texts that a run keeps, by checksum. The oldest formats keep none."""
+    path = folder / "source.json"
+    return {checksum(text): text for text in read_json(path).values()} if path.exists() else {}
 
 
 def on_disk(names: Iterable[str]) -> Checksums:

@@ -2,16 +2,17 @@
 
 import argparse
 import shutil
+from collections.abc import Collection
 
 from icap.checkpoints import read_log
 from icap.errors import UserError, tell, warn
 from icap.files import atomic, write_records
 from icap.rows import Row
 from icap.runs import source
-from icap.runs.flags import recipe_flags, settings_for
+from icap.runs.flags import recipe_flags
 from icap.runs.folder import Run
 from icap.runs.migrate import FORMAT
-from icap.runs.values import Differences, Values, as_flags, differing, flag, flat
+from icap.runs.values import Differences, Values, as_flags, changed, differing, flag, flat
 from settings import SCRATCH, Settings
 
 NOTHING_CHANGED = (
@@ -23,6 +24,7 @@ _OF_METHODS = """prompter projection-std plain-projection stopper-weight freeze-
 random-prompter uniform-prompts clip-apart hide-context copy-embeddings""".split()
 _OF_ORACLE = ["reader", "cite", "swap-names", "extra-questions", "extra data"]
 _FREE = ["train-seed", "max-steps", "dtype", "steps", "beams"]  # A copy serves any such values.
+_AFTER_THE_METHODS = [*_FREE, "reader", "cite", *recipe_flags(["oracle", "reader", "qa"])]
 
 
 def _after_the_plm(settings: Settings) -> list[str]:
@@ -50,31 +52,33 @@ def _is_taken_as_it_is(base: Run, ignore_edits: bool) -> bool:
     return ignore_edits or base.first_format < FORMAT
 
 
-def inherited_flags(base: Run, given: Values, args: argparse.Namespace) -> Values:
-    """Return a variant's flags: those that were typed for its base, and then its own.
-
-    All other settings get today's defaults, so an edited default takes effect.
-    """
+def inherited_flags(base: Run, given: Values) -> Values:
+    """Return a variant's flags: those that were typed for its base, and then its own."""
     typed = base.typed | given
     if "sizes" in given and "max-examples" not in given:
         typed.pop("max-examples", None)
-    if not _is_taken_as_it_is(base, args.ignore_edits):
-        return typed
+    return typed
 
-    # The base began under other code, and what is copied was made with the defaults of that time.
-    today = settings_for(typed, args.dataset)
-    free = {"dataset", *given}
-    if "max-examples" in given:
-        free.add("sizes")
-    if not base.flags_unknown:
-        free.update(_FREE if copies_methods(args) else _after_the_plm(today))
-    differences = differing(flat(base.settings), flat(today))
-    kept = {key: was for key, (was, _) in differences.items() if key not in free}
+
+def with_defaults_of(run: Run, settings: Settings, free: Collection[str]) -> Settings:
+    """Work that other code made keeps its defaults. Only the `free` values may be today's."""
+    differences = differing(flat(run.settings), flat(settings))
+    kept = {key: was for key, (was, _) in differences.items() if key not in (*free, "dataset")}
     if kept:
-        warn(f"the variant keeps these values of {base.path}: {as_flags(kept)}")
-    # A number of epochs would otherwise switch the least number of updates off.
-    floors = [key.replace("-epochs", "-min-steps") for key in kept if key.endswith("-epochs")]
-    return typed | kept | {key: flat(base.settings)[key] for key in floors if key not in given}
+        warn(f"keeping the defaults that {run.path} began with: {as_flags(kept)}")
+    return changed(settings, kept)
+
+
+def with_defaults_of_copies(
+    base: Run, settings: Settings, given: Values, args: argparse.Namespace
+) -> Settings:
+    """Keep the defaults that bear on what is copied, if the base began under other code."""
+    if not _is_taken_as_it_is(base, args.ignore_edits):
+        return settings
+    free = [*given, "sizes"] if "max-examples" in given else [*given]
+    if not base.flags_unknown:
+        free += _AFTER_THE_METHODS if copies_methods(args) else _after_the_plm(settings)
+    return with_defaults_of(base, settings, free)
 
 
 def why_another_plm(base: Run, run: Run, ignore_edits: bool = False) -> str:
@@ -102,8 +106,7 @@ def borrow(base: Run, run: Run, methods: list[Row], args: argparse.Namespace) ->
         names.append("oracle")
     if copies_methods(args):
         names += [row.training for row in methods if row.recalls]
-        of_readers = ["reader", "cite", *recipe_flags(["oracle", "reader", "qa"])]
-        differences = base.differences(run, _FREE + of_readers)
+        differences = base.differences(run, _AFTER_THE_METHODS)
         if differences:
             raise UserError(f"{refusal} {in_words(differences)}. That needs the prompt stage.")
     for name in names:
@@ -126,10 +129,10 @@ def copy_borrowed(base: Run, run: Run) -> None:
     for path in [*map(base.weights_path, run.borrowed), *base.path.glob("knowledge.json")]:
         with atomic(run.path / path.relative_to(base.path)) as partial:
             shutil.copyfile(path, partial)
-    texts = base.source_texts()
+    texts = source.kept_in(base.path)
     for origin in run.made.values():  # A user's files stay in the run that imported them.
         ours = {name: code for name, code in origin.source.items() if source.is_ours(name)}
-        run.keep_texts({name: texts[code] for name, code in ours.items() if code in texts})
+        source.keep(run.path, {name: texts[code] for name, code in ours.items() if code in texts})
     entries = (entry for entry in read_log(base.path) if entry["training"] in run.borrowed)
     write_records(run.path / "log.jsonl", entries)
 
