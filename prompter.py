@@ -91,9 +91,8 @@ class Method(nn.Module):
         device = self.plm.logit_bias.device
         prompts, stop = self.prompt([pair.context for pair in pairs])
         logits = self.logits(pairs, prompts).float()  # A softmax needs 32 bits.
-        labels = send(
-            torch.tensor([token for pair in pairs for token in self.labels(pair)]), device
-        )
+        tokens = [token for pair in pairs for token in self.labels(pair)]
+        labels = send(torch.tensor(tokens), device)
         loss = F.cross_entropy(logits, labels, reduction="sum")  # -log p(c_j | prompts, context)
 
         stop_loss = loss.new_zeros(())

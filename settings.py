@@ -160,7 +160,7 @@ SMALL = Settings(
     filler=False,
     scatter=True,
     beams=4,
-    # With 0.1, the prompter can collapse to a constant where the prompts matter little, as on R4C.
+    # With 0.1, a prompter whose prompts matter little, as on R4C, can collapse to a constant.
     stopper_weight=1.0,
     recipes={
         "enhance": Recipe(5e-4, 17, 24, (0, 2), min_steps=120),

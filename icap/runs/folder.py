@@ -135,9 +135,9 @@ class Run(Record):
 
     def additions_with(self, rows: Sequence[Row]) -> list[str]:
         """Name our additions to the paper that the run has, if it has these rows."""
-        named = extras.additions(
-            self.settings, rows, bool(self.relations), bool(self.gold[0].hypernym)
-        )
+        has_lists = migrate.began_with_lists(self.first_format, self.settings)
+        is_lot = bool(self.gold[0].hypernym) and not has_lists
+        named = extras.additions(self.settings, rows, bool(self.relations), is_lot)
         return list(dict.fromkeys([*named, *self.additions]))
 
     # Models.

@@ -61,7 +61,8 @@ def current() -> Texts:
 
 def require_fresh() -> None:
     """Refuse to run code whose file has been edited since Python imported it, as in a notebook."""
-    stale = {name for name, m in _loaded() if checksum(m.text) != checksum(read(m.path))}
+    touched = [(name, module) for name, module in _loaded() if module.text != read(module.path)]
+    stale = {name for name, m in touched if checksum(m.text) != checksum(read(m.path))}
     if stale:
         raise UserError(
             f"{in_words(sorted(stale))} changed after Python imported it, so the edit would not "
