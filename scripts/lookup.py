@@ -24,7 +24,9 @@ def look_up(questions: list[str], facts: list[str], steps: int) -> list[list[str
     chains: list[list[str]] = [[] for _ in questions]
     for step in range(min(steps, len(facts))):
         contexts = [" ".join([q, *chain]) for q, chain in zip(questions, chains, strict=True)]
-        queries = bm25s.tokenize(contexts, show_progress=False)
+        # A word counts once. Otherwise a name that has been said twice would drown the next one.
+        words = bm25s.tokenize(contexts, return_ids=False, show_progress=False)
+        queries = [sorted(set(query)) for query in words]
         ranked, _ = index.retrieve(queries, k=step + 1, show_progress=False)
         for chain, best in zip(chains, ranked, strict=True):
             chain.append(next(facts[i] for i in best if facts[i] not in chain))

@@ -220,3 +220,9 @@ def test_the_look_up_prints_predictions_that_can_be_scored(tmp_path, capsys):
     (tmp_path / "p.jsonl").write_text(capsys.readouterr().out)
     scores = output(capsys, "--predictions", tmp_path / "p.jsonl", "--dataset", EXAMPLE, "--json")
     assert json.loads(scores)["exact"] > 0
+
+
+def test_the_look_up_counts_a_word_once_however_often_it_has_been_said():
+    facts = ["Bo wrote Dune", "Dune has sand", "Bo hails from Rome"]
+    (chain,) = lookup.look_up(["Dune, Dune, Dune: who wrote it, and hails from where?"], facts, 2)
+    assert sorted(chain) == sorted([facts[0], facts[2]])
