@@ -160,11 +160,11 @@ SMALL = Settings(
     filler=False,
     scatter=True,
     beams=4,
-    # With 0.1, a prompter whose prompts matter little, as on R4C, can collapse to a constant.
-    stopper_weight=1.0,
+    stopper_weight=0.3,
     recipes={
         "enhance": Recipe(5e-4, 17, 24, (0, 2), min_steps=120),
-        "icap": Recipe(1e-4, 5, 8, (6, 2)),
+        # At a higher rate, the prompter can collapse to a constant, and its stopper with it.
+        "icap": Recipe(5e-5, 5, 8, (6, 2)),
         "prompt": Recipe(6e-2, 5, 8, (10, 4)),
         "prefix": Recipe(3e-2, 5, 8, (10, 10)),
         "finetune": Recipe(4e-5, 5, 8),

@@ -223,6 +223,5 @@ def test_the_look_up_prints_predictions_that_can_be_scored(tmp_path, capsys):
 
 
 def test_the_look_up_counts_a_word_once_however_often_it_has_been_said():
-    facts = ["Bo wrote Dune", "Dune has sand", "Bo hails from Rome"]
-    (chain,) = lookup.look_up(["Dune, Dune, Dune: who wrote it, and hails from where?"], facts, 2)
-    assert sorted(chain) == sorted([facts[0], facts[2]])
+    facts = ["Dune sand", "Bo hails from Rome", "Cy paints owls"]
+    assert lookup.look_up(["Dune Dune Dune Dune hails Rome"], facts, 1) == [[facts[1]]]
