@@ -107,17 +107,20 @@ def test_the_manuals_lora_lives_in_a_script_that_counts_as_source(checkout):
     [
         ("200", "2wiki", ["evi_r_star", "exact"]),
         ("2000", "2wiki", ["evi_r_star", "exact"]),
-        ("balanced", "2wiki", ["evi_r_star", "exact"]),
-        ("cite", "2wiki", ["evi_r_star", "em"]),
+        ("paper", "2wiki", ["evi_r_star", "exact"]),
         ("lot", "lot", ["evi_r_star", "exact", "em"]),
         ("r4c", "r4c", ["ans_r", "exact"]),
-        ("r4c-1000", "r4c", ["ans_r", "exact"]),
+        ("greedy-2wiki", "2wiki", ["evi_r_star", "exact"]),
+        ("greedy-lot", "lot", ["evi_r_star", "exact"]),
+        ("greedy-r4c", "r4c", ["ans_r", "exact"]),
+        ("balanced", "2wiki", ["evi_r_star", "exact"]),
+        ("cite", "2wiki", ["evi_r_star", "em"]),
     ],
 )
 def test_the_stored_predictions_give_the_documented_figures(
     shared, capsys, study, dataset, metrics
 ):
-    sizes = {"2000": (2000, 100, 500), "r4c-1000": (1000, 100, 500)}.get(study, (200, 40, 100))
+    sizes = {"2000": (2000, 100, 500), "paper": (1000, 100, 500)}.get(study, (200, 40, 100))
     flags = ["--dataset", dataset, "--data-dir", shared / "data", "--sizes", *sizes]
     page, folder = (
         (ROOT / "docs/results.md").read_text("utf-8"),
@@ -126,9 +129,10 @@ def test_the_stored_predictions_give_the_documented_figures(
     rows = {path.name.split(".")[0] for path in folder.iterdir()}
     assert len(rows) >= 2
     for row in rows:
-        paths = sorted(folder.glob(f"{row}.seed*"))
+        paths = sorted(folder.glob(f"{row}.seed*"))  # "seed0.train1" is another training seed.
         seeds = [
-            printed(capsys, "--predictions", p, "--seed", i, *flags) for i, p in enumerate(paths)
+            printed(capsys, "--predictions", p, "--seed", p.name.split(".")[1][4:], *flags)
+            for p in paths
         ]
         if "ans_r" in metrics:  # It leaves out the yes-or-no questions, so the page rounds it.
             seeds = [own | {"ans_r": round(own["ans_r"], 1)} for own in seeds]
