@@ -54,7 +54,7 @@ def test_a_runs_errors_are_those_of_its_file_and_of_its_page(finished, capsys, t
     assert sentence in (tmp_path / "page.html").read_text("utf-8")
 
 
-def test_the_stored_chains_fail_as_the_manual_says(shared, capsys):
+def test_stored_chains_are_counted_by_their_causes(shared, capsys):
     flags = [
         "--dataset",
         "2wiki",
@@ -66,7 +66,7 @@ def test_the_stored_chains_fail_as_the_manual_says(shared, capsys):
         100,
         "--errors",
     ]
-    paths = sorted(ROOT.glob("docs/predictions/200/icap.seed*"))
+    paths = sorted(ROOT.glob("docs/predictions/greedy-2wiki/icap.seed*"))
     seeds = [printed(capsys, "--predictions", p, "--seed", i, *flags) for i, p in enumerate(paths)]
     totals = {cause: sum(seed["causes"][cause] for seed in seeds) for cause in seeds[0]["causes"]}
     assert totals == {"relation": 28, "subject": 16, "object": 4}
