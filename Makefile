@@ -1,17 +1,17 @@
+# .venv is made from this interpreter, and pip installs this torch in it. With TORCH empty, it keeps
+# the torch that PYTHON already has. Once .venv is there, you need not give either of them again.
 PYTHON ?= python3
-# What pip installs torch from. Empty: keep the torch that PYTHON already has.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 .PHONY: run tutorial test test-all lint gpu-check
 
-run: .venv
+run: .venv/run
 	$(BIN)/python train.py $(ARGS)
 
-tutorial: .venv
-	$(BIN)/pip install --quiet ".[tutorial]"
-	$(BIN)/pip uninstall --quiet --yes icap
+tutorial: .venv/tutorial
 	$(BIN)/jupyter notebook docs/tutorial.ipynb $(ARGS)
 
 test: .venv
@@ -22,20 +22,37 @@ test: .venv
 test-all: .venv
 	$(PYTEST) -m "" $(ARGS)
 
-# Installs nothing: it uses .venv if that has been set up, and otherwise PYTHON.
+# Installs nothing: it uses .venv if that has been set up for the tests, and otherwise PYTHON.
 gpu-check:
-	$(if $(wildcard .venv/ready),$(BIN)/python,$(PYTHON)) -m pytest -v tests/gpu_check.py $(ARGS)
+	$(if $(wildcard .venv/dev),$(BIN)/python,$(PYTHON)) -m pytest -v tests/gpu_check.py $(ARGS)
 
 lint: .venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The stamp is written last, so an interrupted set-up starts again.
-.venv: .venv/ready ;
-.venv/ready: pyproject.toml
-	$(PYTHON) -m venv $(if $(TORCH),,--system-site-packages) .venv
-	$(if $(TORCH),$(BIN)/pip install --quiet $(TORCH),$(BIN)/python -c "import torch")
-	$(BIN)/pip install --quiet ".[dev]"
-	$(BIN)/pip uninstall --quiet --yes icap
+# Each stamp is written last, so a set-up that was cut short starts again.
+.venv: .venv/dev ;
+.venv/run .venv/dev .venv/tutorial: .venv/ready pyproject.toml
+	$(PIP) install --quiet ".$(filter-out [run],[$(@F)])"
+	$(PIP) uninstall --quiet --yes icap
 	touch $@
+
+# This stamp holds the two choices. If you give others, .venv is made afresh.
+GIVEN := $(if $(filter-out file,$(origin PYTHON) $(origin TORCH)),PYTHON=$(PYTHON) TORCH=$(TORCH))
+ifneq ($(GIVEN),$(if $(GIVEN),$(shell cat .venv/ready 2>/dev/null)))
+.PHONY: .venv/ready
+endif
+QUOTED := $(foreach part,$(subst ',,$(TORCH)),"$(part)")
+TOO_OLD := icap needs Python 3.10 or later. Name one, as in: make run PYTHON=python3.12. This is
+NO_BUILD := pip cannot get $(TORCH) for this Python and system, so it takes the newest that it can.
+ifeq ($(origin TORCH),file)
+OR_ANOTHER := || { echo "$(NO_BUILD)"; $(PIP) install --quiet "torch>=2.6"; }
+endif
+
+.venv/ready:
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 10) or sys.exit('$(TOO_OLD) ' + sys.version)"
+	@[ -z "$(GIVEN)" ] && [ "$$($(PYTHON) -VV)" = "$$($(BIN)/python -VV 2>&1)" ] || clear=--clear; \
+	$(PYTHON) -m venv $$clear $(if $(TORCH),,--system-site-packages) .venv
+	$(if $(TORCH),$(PIP) install --quiet $(QUOTED) $(OR_ANOTHER),$(BIN)/python -c "import torch")
+	@echo "PYTHON=$(PYTHON) TORCH=$(TORCH)" > $@

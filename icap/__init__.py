@@ -5,17 +5,16 @@ The paper is in the root's six files. A wheel has those files in this package to
 
 import os
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
 
-from icap import imports
-
-ROOT_MODULES = ("settings", "data", "model", "prompter", "evaluate", "train", "convert")
+from icap import imports, shadowing
+from icap.shadowing import ROOT_MODULES
 
 # By default torch's threads spin for long while they wait for one another, which is slow beside
 # other programs. Here they soon sleep. torch reads this on import, so icap is imported first.
 if not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME"}:
     os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "3000"}
+shadowing.avoid()
 imports.watch()
 
 
@@ -23,5 +22,4 @@ def __getattr__(name: str) -> ModuleType:
     """Make `from icap import prompter` work in a checkout, where that module is in the root."""
     if name not in ROOT_MODULES:
         raise AttributeError(f"module 'icap' has no attribute {name!r}")
-    installed = Path(__file__).with_name("train.py").exists()
-    return import_module(f"icap.{name}" if installed else name)
+    return import_module(f"icap.{name}" if name in shadowing.PACKAGED else name)

@@ -1,6 +1,5 @@
 """Text and JSON files. A failed read names the line at fault, and a write is all or nothing."""
 
-import errno
 import gzip
 import json
 import os
@@ -16,9 +15,6 @@ from typing import Any
 from safetensors import SafetensorError
 
 from icap.errors import UserError
-
-# A network file system may refuse locks with one of these numbers. 524 is Linux's ENOTSUPP.
-NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
 
 
 def read_text(path: Path) -> str:

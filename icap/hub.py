@@ -1,5 +1,6 @@
 """Finding a model's files in a folder or on the hub, and explaining a failed download."""
 
+import errno
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,8 +9,9 @@ from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to
 from huggingface_hub.errors import GatedRepoError
 
 from icap.errors import UserError
-from icap.files import NO_LOCKS
 
+# A network file system may refuse locks with one of these numbers. 524 is Linux's ENOTSUPP.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 _REMEDIES = {
     "CERTIFICATE_VERIFY_FAILED": "The server's certificate could not be verified. Behind a proxy, "
@@ -34,7 +36,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def download_remedy(error: BaseException) -> str:
     """Look through an error and its causes for one that has a remedy of its own."""
     for cause in _causes(error):
-        if getattr(cause, "errno", None) in NO_LOCKS:
+        if getattr(cause, "errno", None) in _NO_LOCKS:
             return "This file system has no locks. Set HF_HOME to a folder on a local disk."
         response = getattr(cause, "response", None)
         status = getattr(response, "status_code", getattr(cause, "code", None))
@@ -47,17 +49,19 @@ def download_remedy(error: BaseException) -> str:
 def pinned(name: str) -> str:
     """Add a commit to a name on the hub, as in "facebook/bart-base@aadd2ab…".
 
-    All of a model's files then come from that commit, whatever is published meanwhile. A folder's
-    name, and a name that has its commit, stay as they are.
+    All of a model's files then come from that commit, whatever is published meanwhile. The name may
+    end in "@" and a branch, a tag or a commit, which the hub resolves. A folder's name stays.
     """
-    if Path(name).is_dir() or re.fullmatch(rf"{_HUB_NAME}@\w+", name):
+    if Path(name).is_dir():
         return name
-    if not re.fullmatch(_HUB_NAME, name):
+    repository, _, given = name.partition("@")
+    if not re.fullmatch(_HUB_NAME, repository):
         raise UserError(f"the model {name} is neither a folder nor a name on the hub")
-    config = _cached(name, None, "config.json") or _download(name, None, "config.json")
+    wanted = (repository, given or None, "config.json")
+    config = _cached(*wanted) or _download(*wanted)
     if not config:
         raise UserError(f"the model {name} has no config.json. {_REMEDIES[404]}")
-    return f"{name}@{config.parent.name}"  # The cache has a folder for each commit.
+    return f"{repository}@{config.parent.name}"  # The cache has a folder for each commit.
 
 
 def look_for(name: str | Path, *filenames: str, download: bool = True) -> Path | None:
@@ -85,17 +89,17 @@ def find(name: str | Path, *filenames: str) -> Path:
     return path
 
 
-def _cached(repository: str, commit: str | None, filename: str) -> Path | None:
-    path = try_to_load_from_cache(repository, filename, revision=commit)
+def _cached(repository: str, revision: str | None, filename: str) -> Path | None:
+    path = try_to_load_from_cache(repository, filename, revision=revision)
     return Path(path) if isinstance(path, str) else None
 
 
-def _download(repository: str, commit: str | None, filename: str) -> Path | None:
+def _download(repository: str, revision: str | None, filename: str) -> Path | None:
     """Return None if the hub lacks the file. Any other failure ends the search at once."""
-    if try_to_load_from_cache(repository, filename, revision=commit) is _CACHED_NO_EXIST:
+    if try_to_load_from_cache(repository, filename, revision=revision) is _CACHED_NO_EXIST:
         return None
     try:
-        return Path(hf_hub_download(repository, filename, revision=commit))
+        return Path(hf_hub_download(repository, filename, revision=revision))
     except Exception as error:  # The type depends on the hub's HTTP library, which varies.
         remedy = download_remedy(error)
         if constants.HF_HUB_OFFLINE:
@@ -103,8 +107,9 @@ def _download(repository: str, commit: str | None, filename: str) -> Path | None
                 f"Its {filename} is not in the cache, and HF_HUB_OFFLINE is set. Unset that once, "
                 "where there is a network, or give a folder that holds the model."
             )
-        # A server that gave us the commit lets us in. Some mirrors say 403 for a file they lack.
-        is_mirrors_403 = commit and remedy == _REMEDIES[403] and not _is_gated(error)
+        # A server that gave us config.json lets us in. Some mirrors say 403 for a file they lack.
+        is_let_in = filename != "config.json" and not _is_gated(error)
+        is_mirrors_403 = is_let_in and remedy == _REMEDIES[403]
         if remedy == _REMEDIES[404] or is_mirrors_403:
             return None
         cause = type(error).__name__

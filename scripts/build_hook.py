@@ -1,13 +1,12 @@
 """Puts the root's files into the package `icap`, so that an installed copy shadows nothing."""
 
-import re
+import runpy
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-_ROOT_MODULES = ("settings", "data", "model", "prompter", "evaluate", "train", "convert")
 _PACKAGED = ("*.py", "*.html", "*.css", "*.txt", "SHA256SUMS")
 
 
@@ -16,15 +15,14 @@ class PackageHook(BuildHookInterface):
         if version == "editable":  # The checkout itself goes on the path.
             return
         root = Path(self.root)
-        ours = "|".join(_ROOT_MODULES)
-        paths = [root / f"{name}.py" for name in _ROOT_MODULES]
+        shadowing = runpy.run_path(str(root / "icap" / "shadowing.py"))
+        names = shadowing["ROOT_MODULES"]
+        paths = [root / f"{name}.py" for name in names]
         for pattern in _PACKAGED:  # Files such as .DS_Store and ._model.py stay behind.
             paths += [path for path in root.glob(f"icap/**/{pattern}") if path.name[0] != "."]
         self.folder = tempfile.TemporaryDirectory()
         for path in paths:
-            text = path.read_text(encoding="utf-8")
-            text = re.sub(rf"(?m)^from ({ours}) import ", r"from icap.\1 import ", text)
-            text = re.sub(rf"(?m)^import ({ours})$", r"from icap import \1", text)
+            text = shadowing["rewritten"](path.read_text(encoding="utf-8"), names)
             copy = Path(self.folder.name, path.relative_to(root).as_posix().removeprefix("icap/"))
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_text(text, encoding="utf-8")

@@ -11,6 +11,7 @@ from conftest import refusal, smoke
 
 from icap.building import load_config
 from icap.errors import UserError
+from icap.hub import pinned
 from icap.runs.folder import Run
 from icap.tokenizer import Tokenizer
 
@@ -24,7 +25,7 @@ def hub(tmp_path, monkeypatch):
     cache = tmp_path / "cache" / "models--some--model"
 
     def download(repository, filename, revision=None):
-        commit = revision or hub.head
+        commit = hub.head if revision in (None, "main", "v1.0", "refs/pr/1") else revision
         if not (hub.root / commit / filename).exists():
             error = OSError("refused")
             error.response = SimpleNamespace(status_code=hub.missing)
@@ -131,3 +132,11 @@ def test_a_models_option_that_would_change_its_states_is_refused(copied, role, k
     path.write_text(json.dumps(json.loads(path.read_text()) | {key: value}))
     with pytest.raises(UserError, match=key):
         load_config(copied / role, role)
+
+
+@pytest.mark.parametrize("revision", ["main", "v1.0", "refs/pr/1", "aaa"])
+def test_a_branch_or_a_tag_is_recorded_as_its_commit(hub, revision):
+    bert_files(hub.root / "aaa")
+    assert pinned(f"some/model@{revision}") == "some/model@aaa"
+    with pytest.raises(UserError, match="model@nothing has no config.json"):
+        pinned("some/model@nothing")

@@ -13,8 +13,8 @@ import prompter
 
 # Each floor imports only from itself and from those below it.
 FLOORS = {
-    "footing": """icap imports torchrun errors text lists markdown single_pass files hub tensors
-        devices fast_ops flag_types tokenizer tokenizer_files""",
+    "footing": """icap imports shadowing torchrun errors text lists markdown single_pass files
+        hub tensors devices fast_ops flag_types tokenizer tokenizer_files""",
     "program": """settings data model prompter evaluate train
         building search rows checkpoints attention extras corpora""",
     "workbench": "runs report convert",

@@ -14,7 +14,8 @@ from filelock import FileLock
 import evaluate
 import train
 from icap.checkpoints import read_log
-from icap.runs import source
+from icap.errors import UserError
+from icap.runs import locking, source
 from icap.runs.folder import Run
 from settings import TINY
 
@@ -292,3 +293,16 @@ def test_a_stage_that_lacks_its_input_is_refused_before_any_training(finished, t
 def test_a_job_scripts_variables_count_only_under_torchrun(tmp_path, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     assert "enhance" in Run.open(smoke(tmp_path, "--stage", "enhance")).trained
+
+
+@pytest.mark.parametrize("first_has_locks", [True, False])
+def test_of_two_processes_only_one_gets_in_although_only_one_has_locks(
+    tmp_path, monkeypatch, first_has_locks
+):
+    answers = iter([first_has_locks, not first_has_locks] * 2)
+    monkeypatch.setattr(locking, "_has_locks", lambda folder: next(answers))
+    with locking.locked(tmp_path, b""), pytest.raises(UserError, match="another process"):
+        locking.locked(tmp_path, b"").__enter__()
+    for _ in range(2):  # Neither leaves anything that would keep the other out.
+        with locking.locked(tmp_path, b""):
+            pass

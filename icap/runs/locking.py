@@ -2,14 +2,14 @@
 
 import re
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
+from filelock import FileLock, SoftFileLock, Timeout
 
 from icap.errors import UserError
-from icap.files import NO_LOCKS
 
 # File managers leave these, and so does a command that was killed as it began.
 _LITTER = r"(?i)\.ds_store|\._|\.directory|thumbs\.db|desktop\.ini|.*\.lock$|run\.json.*\.partial"
@@ -28,32 +28,45 @@ def record_in(folder: Path) -> bytes:
 def locked(folder: Path, record: bytes) -> Iterator[None]:
     """Keep other processes out of the folder, whose run.json must still be `record`."""
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = _acquire(folder)
-    except Timeout as error:
-        remedy = f"If none is, delete {error.lock_file}."
-        raise UserError(f"another process is training here. {remedy}") from None
-    try:
+    with ExitStack() as held:
+        try:
+            _acquire(folder, held)
+        except Timeout as error:
+            remedy = f"If none is, delete {error.lock_file}."
+            raise UserError(f"another process is training here. {remedy}") from None
         if record_in(folder) != record:
             raise UserError(f"another process has just written to {folder}. Try again.")
         yield
-    finally:
-        # A leftover file would count as held where flock is missing. Other locks delete their own.
-        if sys.platform != "win32" and not isinstance(lock, SoftFileLock):
-            Path(lock.lock_file).unlink(missing_ok=True)
-        lock.release()
 
 
-def _acquire(folder: Path) -> BaseFileLock:
+def _acquire(folder: Path, held: ExitStack) -> None:
+    """Take one kind of lock, and make sure that nobody holds the other.
+
+    The system's lock is better, because it ends with its process. Where there is none, a marker
+    file stands in. Of two machines that share a folder, one may have locks and the other not.
+    """
     path = folder / ".training.lock"
-    lock: BaseFileLock = FileLock(path, timeout=0)
-    try:
-        lock.acquire()
-    except (OSError, NotImplementedError) as error:  # An older filelock raises the second.
-        if isinstance(error, OSError) and error.errno not in NO_LOCKS:
-            raise
-        # This file system has no locks, so a file that only one process can create stands in.
-        path.unlink(missing_ok=True)
-        lock = SoftFileLock(folder / ".training.soft.lock", timeout=0)
-        lock.acquire()
-    return lock
+    marker = SoftFileLock(folder / ".training.soft.lock", timeout=0.2)
+    if _has_locks(folder):
+        held.enter_context(FileLock(path, timeout=0))
+        if sys.platform != "win32":  # There the lock deletes its file itself.
+            held.callback(path.unlink, missing_ok=True)
+        marker.acquire()
+        marker.release()
+    else:
+        held.enter_context(marker)
+        if path.exists():
+            raise Timeout(str(path))
+
+
+def _has_locks(folder: Path) -> bool:
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with tempfile.NamedTemporaryFile(dir=folder, suffix=".lock") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
