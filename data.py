@@ -12,8 +12,9 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from icap.errors import UserError
-from icap.lists import chunks, listed
+from icap.lists import chunks, listed, sample
 from icap.single_pass import JOINER
+from icap.text import words_in
 from settings import AUTHORS_TEMPLATE, Settings
 
 SPLITS = ("train", "valid", "test")
@@ -155,7 +156,7 @@ def clozes_of(splits: Splits, template: Template) -> Clozes:
 
 def span_clozes(sentence: str) -> list[Cloze]:
     """Mask each third of a plain sentence in turn. The last third stands in for an object."""
-    words = list(re.finditer(r"\S+" if " " in sentence else r"\S", sentence))
+    words = words_in(sentence)
     cuts = sorted({len(words) * i // 3 for i in range(4)})
     return [
         Cloze(sentence[: words[first].start()].rstrip(), sentence[words[stop - 1].end() :])
@@ -181,6 +182,26 @@ def with_items(dataset: Dataset, settings: Settings) -> Dataset:
     elif settings.scatter:  # Teach only the chains' own facts, as on every other dataset.
         clozes = clozes_of(dataset.splits, dataset.template)
     return replace(dataset, clozes=clozes, has_lists=False)
+
+
+def for_training(dataset: Dataset, settings: Settings) -> Dataset:
+    """Keep the questions that methods and readers may learn from. By default, that is all of them.
+
+    The valid split picks the best epoch, so it too loses the chains that are too long.
+    """
+
+    def short(examples: list[Example]) -> list[Example]:
+        return [e for e in examples if len(e.facts) <= (settings.train_hops or math.inf)]
+
+    train = short(dataset.splits["train"])
+    wanted = settings.train_questions
+    if not train:
+        raise UserError(f"--train-hops {settings.train_hops} leaves no training question")
+    if wanted > len(train):
+        raise UserError(f"--train-questions {wanted} is too many: there are {len(train)} to choose")
+    train = sample(train, wanted, f"{settings.seed} questions")
+    splits = dataset.splits | {"train": train, "valid": short(dataset.splits["valid"])}
+    return replace(dataset, splits=splits, extra=short(dataset.extra))
 
 
 class Pair(NamedTuple):

@@ -8,7 +8,7 @@ import icap  # noqa: F401  It comes before torch, because it sets how torch's th
 # isort: split
 import argparse
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import data
 from data import SPLITS, Chains, Context, Dataset, Example, Pair, Prediction
 from icap import extras
-from icap.devices import DTYPES, Machine
+from icap.devices import Machine, dtype_name, seed_everything
 from icap.errors import UserError
 from icap.fast_ops import held_in
 from icap.flag_types import COUNT
@@ -89,7 +89,7 @@ def knowledge(dataset: Dataset, scope: Scope, machine: Where = None) -> dict[str
     plm = Method(scope.parts)
     if plm.tokenizer.mask >= plm.plm.config.vocabulary:
         return {}  # This PLM has no <mask>, so it cannot be given a cloze.
-    probes = data.enhance_pairs(extras.with_items(dataset, plm.settings).clozes, "object")
+    probes = data.enhance_pairs(data.with_items(dataset, plm.settings).clozes, "object")
     clozes = [probe.context for probe in probes]
     outputs = in_batches(plm, machine, partial(plm.say, limit=scope.limit), clozes, "knowledge")
     facts = [probe.target for probe in probes]
@@ -119,25 +119,24 @@ def in_batches(
     items: Sequence[Any],
     label: str = "",
 ) -> list[Any]:
-    """Put the method on the machine and switch dropout off. Then do `work` on batches of items."""
+    """Put the method on the machine and switch dropout off. Then do `work` on batches of items.
+
+    Each batch is seeded, so a way of decoding that samples gives the same result every time.
+    """
+    seed = method.settings.training_seed
     machine = machine or Machine(method.plm.logit_bias.device)
     method.to(machine.device).eval()
-    with held_in(machine.dtype, method.frozen_matrices()):
-        return machine.map(work, items, label)
+
+    def seeded_work(batch: list[Any]) -> Iterable[Any]:
+        seed_everything(seed, batch)
+        return work(batch)
+
+    with held_in(machine.dtype, method.frozen_matrices()), machine.keeping_random_state():
+        return machine.map(seeded_work, items, label)
 
 
-# The metrics, as the paper's authors compute them. docs/method.md says what they reward.
-
-HEADINGS = {
-    "evi_r": "Evi.R",
-    "evi_r_star": "Evi.R*",
-    "exact": "exact",
-    "ans_r": "Ans.R",
-    "ans_r_hat": "Ans.R^",
-    "em": "EM",
-    "f1": "F1",
-}
-Scores = list[dict[str, float]]  # for each question, the metrics that apply to it
+# The metrics. They are the authors', except for `exact` and the stop accuracy. docs/method.md says
+# what each of them rewards.
 
 
 def _plain(text: str) -> str:
@@ -152,8 +151,10 @@ def contains(facts: Sequence[str], text: str) -> bool:
 def evidence(example: Example, recalled: Sequence[str]) -> list[bool]:
     """Tell whether each gold object was recalled. Plain sentences have none, and LoT has steps."""
     if example.hypernym:
-        second = _plain(recalled[1]) if len(recalled) > 1 else None
-        return [contains(recalled[:1], example.hypernym), second == _plain(example.facts[1])]
+        if len(recalled) != 2:  # Then no fact can be told for the first or the second step.
+            return [False, False]
+        first, second = recalled
+        return [contains([first], example.hypernym), _plain(second) == _plain(example.facts[1])]
     return [contains(recalled, entity) for entity in {triple.object for triple in example.triples}]
 
 
@@ -195,18 +196,16 @@ def score(examples: list[Example], chains: Chains, answers: Sequence[str] = ()) 
     if listed(answers, "the answers"):
         for prediction, text in zip(predictions, answers, strict=True):
             prediction["answer"] = text
-    return means([score_one(*both) for both in zip(examples, predictions, strict=True)])
+    scores = [score_one(*both) for both in zip(examples, predictions, strict=True)]
+    by_metric: dict[str, list[float]] = {}
+    for question in scores:
+        for metric, value in question.items():
+            by_metric.setdefault(metric, []).append(value)
+    return {metric: percent(values) for metric, values in by_metric.items()}
 
 
-def by_metric(scores: Scores) -> dict[str, list[float]]:
-    """For each metric, return the scores of the questions that it applies to."""
-    metrics = dict.fromkeys([*HEADINGS, *(metric for question in scores for metric in question)])
-    values = {m: [float(question[m]) for question in scores if m in question] for m in metrics}
-    return {metric: values[metric] for metric in metrics if values[metric]}
-
-
-def means(scores: Scores) -> dict[str, float]:
-    return {m: 100 * sum(values) / len(values) for m, values in by_metric(scores).items()}
+def percent(values: Collection[float]) -> float:
+    return 100 * sum(values) / len(values)
 
 
 # Saved runs. `icap/report/` opens them, and recalls, answers and scores with the functions above.
@@ -228,12 +227,7 @@ def load(
 def main(argv: list[str] | None = None) -> None:
     from icap.report import commands
 
-    parser = build_parser()
-    args = parser.parse_args(argv)
-    clash = commands.clash_of(args)
-    if clash:
-        parser.error(clash)
-    commands.carry_out(args)
+    commands.carry_out(build_parser(), argv)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -242,26 +236,27 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("runs", nargs="*", type=Path, metavar="RUN", help="one run, or several to average")
     add("--json", action="store_true", help="print JSON in place of a table")
+    add("--report", type=Path, metavar="FILE", help="write a .html, .png, .pdf, .svg or .csv file")
+    add("--by-hops", action="store_true", help="give the scores by the length of the gold chain")
+    add("--against", metavar="ROW", help="also subtract this row from every other")
     add("--compare", action="store_true", help="subtract the first run from the others")
     add("--errors", action="store_true", help="count why chains fail, in a run or in --predictions")
-    add = parser.add_mutually_exclusive_group().add_argument
+    add("--probe", action="store_true", help="test what the prompts do, by changing them")
     add("--ask", metavar="QUESTION", help="recall a chain and answer")
     add("--ask-file", type=Path, metavar="FILE", help="do that for each line of a file")
-    add("--report", type=Path, metavar="FILE", help="write a .html, .png, .pdf, .svg or .csv file")
-    add("--against", metavar="ROW", help="also subtract this row from every other")
     add("--predictions", type=Path, metavar="FILE", help="score this file; needs --dataset")
     add("--overlap", action="store_true", help="count the facts that test shares with training")
-    add = parser.add_argument_group("with --ask, --ask-file, --errors or --report").add_argument
-    add("--row", help="the row of the table to show (default: icap-stopper, if the run has it)")
+    add = parser.add_argument_group("with --ask, --errors, --probe or --report").add_argument
+    add("--row", help="the row of the table to show (default: one of iCAP's, if the run has it)")
     add("--only-taught", action="store_true", help="recall only facts that the PLM was taught")
     add("--device", help="cuda, mps or cpu (default: the first that works)")
-    add("--dtype", choices=DTYPES, help="default: the one that the run was trained in")
+    add("--dtype", type=dtype_name, help="fp32, bf16 or fp16 (default: that of the run's training)")
     add = parser.add_argument_group("with --predictions or --overlap").add_argument
     add("--dataset", help="world, 2wiki, r4c, lot, or your folder")
     add("--split", type=str.lower, choices=SPLITS, default="test", help="default: test")
     add("--data-dir", type=Path, default=Path("data"), help="the paper's data (default: data)")
     add("--seed", type=int, default=0, help="the seed of the built-in world and of the slice")
-    add("--sizes", type=COUNT, nargs=3, default=(0, 0, 0), metavar="N", help="as in train.py")
+    add("--sizes", type=COUNT, nargs=3, default=[0, 0, 0], metavar="N", help="as in train.py")
     add("--template", type=tidy, help="the file's wording, if it is not that of a preset")
     return parser
 

@@ -65,18 +65,21 @@ class Config:
 
 @dataclass(frozen=True)
 class Prompts:
-    """What a prompting method may add to BART. Any part can be absent."""
+    """What a prompting method may add to BART. Any part can be absent.
+
+    A part that is the same for every sequence may lack its dimension B, or have B = 1.
+    """
 
     encoder: Tensor | None = None  # [B, L, D], in place of token embeddings
     decoder: Tensor | None = None
-    encoder_prefix: Tensor | None = None  # [layers, 2, L, D], extra keys and values
+    encoder_prefix: Tensor | None = None  # [B, layers, 2, L, D], extra keys and values
     decoder_prefix: Tensor | None = None
     cross_prefix: Tensor | None = None
 
     @property
     def decoder_start(self) -> int:
         """The position of a target's first token, which follows `</s> prompts <s>`."""
-        return 2 if self.decoder is None else 2 + self.decoder.shape[1]
+        return 2 if self.decoder is None else 2 + self.decoder.shape[-2]
 
 
 @dataclass(frozen=True)
@@ -158,11 +161,11 @@ class Attention(nn.Module):
         keys = rows.pad(self.key(x))
         values = rows.pad(self.value(x))
         real = rows.real
-        if prefix is not None:  # [2, L, D], the same for every sequence
-            extra = prefix.to(keys.dtype)[:, None].expand(-1, len(keys), -1, -1)
-            keys = torch.cat([extra[0], keys], 1)
-            values = torch.cat([extra[1], values], 1)
-            real = F.pad(real, (prefix.shape[1], 0), value=True)
+        if prefix is not None:
+            extra = prefix.to(keys.dtype).expand(len(keys), -1, -1, -1)  # [B, 2, L, D]
+            keys = torch.cat([extra[:, 0], keys], 1)
+            values = torch.cat([extra[:, 1], values], 1)
+            real = F.pad(real, (extra.shape[2], 0), value=True)
         keys, values = self.split_heads(keys), self.split_heads(values)
         if not torch.is_grad_enabled():  # Decoding would otherwise copy them for every token.
             keys, values = keys.contiguous(), values.contiguous()
@@ -266,11 +269,15 @@ class Stack(nn.Module):
                 x,
                 rows,
                 source=None if sources is None else sources[i],
-                prefix=None if prefixes is None else prefixes[i],
+                prefix=prefix_of(prefixes, i),
                 cache=None if caches is None else caches[i],
                 keep=keep if i == len(self.layers) - 1 else None,
             )
         return x
+
+
+def prefix_of(prefixes: Tensor | None, layer: int) -> Tensor | None:
+    return None if prefixes is None else prefixes[..., layer, :, :, :]
 
 
 def embed(
@@ -280,7 +287,7 @@ def embed(
 
     Return the embeddings [N, D], their rows, and a mask [N] that is True at the prompts.
     """
-    L = 0 if prompts is None else prompts.shape[1]
+    L = 0 if prompts is None else prompts.shape[-2]
     tokens: list[int] = []
     marks: list[bool] = []
     for row in ids:
@@ -291,7 +298,8 @@ def embed(
     x = table(send(torch.tensor(tokens), table.weight.device))
     is_prompt = torch.tensor(marks)
     if prompts is not None:
-        x = x.index_put((rows.where(is_prompt),), prompts.flatten(0, 1).to(x.dtype))
+        vectors = prompts.expand(len(ids), -1, -1).flatten(0, 1)
+        x = x.index_put((rows.where(is_prompt),), vectors.to(x.dtype))
     return x, rows, is_prompt
 
 
@@ -345,9 +353,8 @@ class Bart(nn.Module):
         """Read `<s> prompts text </s>`. Return what each decoder layer will attend to."""
         x, rows, _ = embed(self.tokens, sources, prompts.encoder, at=ENCODER_PROMPTS_AT)
         x = self.encoder(x, rows, prefixes=prompts.encoder_prefix)
-        prefixes = prompts.cross_prefix
         return [
-            layer.cross.memory(x, rows, None if prefixes is None else prefixes[i])
+            layer.cross.memory(x, rows, prefix_of(prompts.cross_prefix, i))
             for i, layer in enumerate(self.decoder.layers)
         ]
 

@@ -28,6 +28,7 @@ from model import Bart, Encoder, Ids, Prompts, Stack
 from settings import Settings
 
 Generate = Callable[[Ids, Prompts, int], Ids]  # a way to decode, such as `Bart.generate`
+Losses = dict[str, Tensor]  # terms of the objective, by name
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,10 @@ class Method(nn.Module):
         """Return the tokens that the PLM's encoder reads beside the prompts."""
         return self.tokenizer.join(context)
 
-    def forward(self, pairs: list[Pair]) -> tuple[Tensor, Tensor, Tensor]:
-        """The paper's objective. Return the PLM's loss, the stopper's, and which tokens were right.
+    def forward(self, pairs: list[Pair]) -> tuple[Tensor, Losses, Tensor]:
+        """The paper's objective. Return the PLM's loss, the others, and which tokens were right.
 
-        Both losses are sums: the PLM's over the target tokens, and the stopper's over the pairs.
+        The PLM's loss is a sum over the target tokens. Each other loss is a sum over the pairs.
         """
         device = self.plm.logit_bias.device
         prompts, stop = self.prompt([pair.context for pair in pairs])
@@ -95,11 +96,18 @@ class Method(nn.Module):
         labels = send(torch.tensor(tokens), device)
         loss = F.cross_entropy(logits, labels, reduction="sum")  # -log p(c_j | prompts, context)
 
-        stop_loss = loss.new_zeros(())
+        others = self.auxiliary_losses(pairs, prompts, logits)
         if stop is not None:
-            last = send(torch.tensor([int(pair.last) for pair in pairs]), device)
-            stop_loss = F.cross_entropy(stop.float(), last, reduction="sum")
-        return loss, stop_loss, logits.detach().max(1).indices == labels
+            others["stopper"] = self.stopper_loss(pairs, stop)
+        return loss, others, logits.detach().max(1).indices == labels
+
+    def stopper_loss(self, pairs: list[Pair], stop: Tensor) -> Tensor:
+        last = send(torch.tensor([int(pair.last) for pair in pairs]), stop.device)
+        return self.settings.stopper_weight * F.cross_entropy(stop.float(), last, reduction="sum")
+
+    def auxiliary_losses(self, pairs: list[Pair], prompts: Prompts, logits: Tensor) -> Losses:
+        """A method may add losses here. Each is logged apart, and none helps to pick the epoch."""
+        return {}
 
     def logits(self, pairs: list[Pair], prompts: Prompts) -> Tensor:
         """Run the prompted PLM on the gold facts. There is a row for each token to predict."""
@@ -111,12 +119,20 @@ class Method(nn.Module):
 
     @torch.no_grad()
     def say(
-        self, contexts: list[Context], limit: int, generate: Generate | None = None
+        self,
+        contexts: list[Context],
+        limit: int,
+        generate: Generate | None = None,
+        prompts: Prompts | None = None,
     ) -> list[tuple[str, float]]:
-        """For each context, return what the PLM says and the probability that the chain is over."""
+        """For each context, return what the PLM says and the probability that the chain is over.
+
+        If you give `prompts`, the PLM gets those in place of the method's own.
+        """
         generate = generate or self.plm.generate  # By default the PLM decodes greedily.
-        prompts, stop = self.prompt(contexts)
-        outputs = generate([self.source(context) for context in contexts], prompts, limit)
+        written, stop = self.prompt(contexts)
+        sources = [self.source(context) for context in contexts]
+        outputs = generate(sources, prompts or written, limit)
         stops = [0.0] * len(contexts) if stop is None else stop.float().softmax(1)[:, 1].tolist()
         return list(zip(map(self.tokenizer.decode, outputs), stops, strict=True))
 

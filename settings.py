@@ -76,6 +76,8 @@ class Settings:
     scatter: bool = _flag(False, "enhance as suits a pretrained PLM, in place of --filler")
     control: str | None = _flag(None, "reset the PLM", choices=["random-model", "random-embedding"])
     # The methods and the readers. `options` holds what methods declare in `Method.options`.
+    train_hops: int = _flag(0, "after enhancement, train on chains of up to this many facts")
+    train_questions: int = _flag(0, "after enhancement, train on this many questions")
     steps: int = _flag(0, "facts in a chain (0: as the dataset needs)", below=MOST_STEPS + 1)
     beams: int = _flag(1, "the width of the search for a fact (1: greedy)", least=1, below=1025)
     # The spread is small, so that the first prompts hardly disturb the PLM.

@@ -35,7 +35,7 @@ from icap.fast_ops import held_in
 from icap.flag_types import COUNT, POSITIVE
 from icap.rows import KINDS, Row, method_names
 from model import Bart, Layer
-from prompter import FineTuning, Method, Parts
+from prompter import FineTuning, Losses, Method, Parts
 from settings import PRESETS, SCRATCH, Recipe
 
 if TYPE_CHECKING:
@@ -173,7 +173,7 @@ def enhance_plm(
     settings = parts.settings
     plm = deepcopy(parts.plm)
     if settings.enhances:
-        dataset = extras.with_items(dataset, settings)
+        dataset = data.with_items(dataset, settings)
         recipe = settings.recipe("enhance")
         method = extras.Memorising(replace(parts, plm=plm, lengths=recipe.lengths))
         pairs = data.enhance_pairs(dataset.clozes, settings.mask)
@@ -205,17 +205,17 @@ def train_method(
     row = Row(name)
     settings = parts.settings
     recipe = settings.recipe(name)
-    usual_pairs = data.single_pass_pairs if row.kind == "single" else data.step_pairs
-    pairs_of = KINDS[row.kind].pairs or usual_pairs  # A kind of row that you add may bring its own.
-    train = pairs_of(dataset.splits["train"])
-    valid = pairs_of(dataset.splits["valid"])
+    chosen = data.for_training(dataset, settings)
+    pairs_of = KINDS[row.kind].pairs or data.step_pairs  # "single" has `data.single_pass_pairs`.
+    train = pairs_of(chosen.splits["train"])
+    valid = pairs_of(chosen.splits["valid"])
     seed_everything(settings.training_seed, name)
     method = row.method(replace(parts, plm=deepcopy(parts.plm), lengths=recipe.lengths))
 
     # The rest is ours.
     if isinstance(method, extras.Pointer):  # Its training runs no PLM, so any question will do.
         method.learn_triples([*dataset.splits["train"], *dataset.splits["valid"], *dataset.extra])
-        train = train + data.step_pairs(dataset.extra)
+        train = train + data.step_pairs(chosen.extra)
     if settings.swap_names:
         train, recipe = with_swapped_names(method, train, recipe, dataset)
     noises: list[Noise] = []
@@ -234,20 +234,24 @@ def train_reader(
     machine: Machine = CPU,
     journal: Journal | None = None,
 ) -> Method:
-    """Train a copy of the BART in `parts` to answer, given the "train" and "valid" chains."""
+    """Train a copy of the BART in `parts` to answer.
+
+    `chains` has a chain for each "train" and "valid" question that `data.for_training` keeps.
+    """
     row = Row(row)
     settings = parts.settings
     recipe = settings.recipe("reader" if row.recalls else row)
     reader = FineTuning(replace(parts, plm=deepcopy(parts.plm), lengths=(0, 0)))
-    train = data.reader_pairs(dataset.splits["train"], chains["train"])
-    valid = data.reader_pairs(dataset.splits["valid"], chains["valid"])
+    chosen = data.for_training(dataset, settings)
+    train = data.reader_pairs(chosen.splits["train"], chains["train"])
+    valid = data.reader_pairs(chosen.splits["valid"], chains["valid"])
 
     # The rest is ours.
     if row == "oracle":  # It reads gold chains, so any question will do.
-        train += data.reader_pairs(dataset.extra, [example.facts for example in dataset.extra])
+        train += data.reader_pairs(chosen.extra, [example.facts for example in chosen.extra])
     if settings.cite:
-        train = extras.cited(train, dataset.splits["train"] + dataset.extra)
-        valid = extras.cited(valid, dataset.splits["valid"])
+        train = extras.cited(train, chosen.splits["train"] + chosen.extra)
+        valid = extras.cited(valid, chosen.splits["valid"])
     if settings.swap_names:
         train, recipe = with_swapped_names(reader, train, recipe, dataset)
     return optimise(Training(row.reader, reader, recipe, train, valid), machine, journal)
@@ -291,7 +295,7 @@ def optimise(training: Training, machine: Machine = CPU, journal: Journal | None
             for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
                 group["lr"] = peak * schedule(step, steps)
 
-            loss = backward(method, model, batch, machine, scaler)
+            losses = backward(method, model, batch, machine, scaler)
             update(method, optimizer, scaler)
 
             score: tuple[float, ...] = ()
@@ -300,27 +304,28 @@ def optimise(training: Training, machine: Machine = CPU, journal: Journal | None
                 score = (exact, valid_loss)
                 # The epoch with the most exact targets wins, and a tie goes to the lower loss.
                 progress.keep_if_best((exact, -valid_loss))
-            journal.record(step, loss, ends_epoch, score)
+            journal.record(step, losses, ends_epoch, score)
     method.load_state_dict(progress.best, strict=False)
     return method.eval()
 
 
 def backward(
     method: Method, model: nn.Module, batch: list[Pair], machine: Machine, scaler: torch.GradScaler
-) -> Tensor:
-    """Run the forward and the backward pass, one micro-batch at a time. Return the loss."""
-    # The loss is a mean over the *whole* batch, so cutting the batch into pieces changes nothing.
+) -> Losses:
+    """Run the forward and the backward pass, one micro-batch at a time. Return the losses."""
+    # A loss is a mean over the *whole* batch, so cutting the batch into pieces changes nothing.
     tokens = sum(map(method.size, batch))
-    stopper_weight = method.settings.stopper_weight
     mixed = machine.dtype != torch.float32  # Then most of the forward pass runs in 16 bits.
-    total = torch.zeros((), device=machine.device)
+    totals: Losses = {}
     for piece, weight in machine.pieces(batch, model):
         with torch.autocast(machine.device.type, machine.dtype) if mixed else nullcontext():
-            loss, stop_loss, _ = model(piece)
-        loss = weight * (loss / tokens + stopper_weight * stop_loss / len(batch))
-        scaler.scale(loss).backward()
-        total += loss.detach()
-    return total
+            loss, others, _ = model(piece)
+        losses = {f"{name}_loss": weight * other / len(batch) for name, other in others.items()}
+        losses["loss"] = sum(losses.values(), weight * loss / tokens)  # the whole objective
+        scaler.scale(losses["loss"]).backward()
+        for name in losses:
+            totals[name] = totals.get(name, 0) + losses[name].detach()
+    return totals
 
 
 def update(method: Method, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler) -> None:

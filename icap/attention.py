@@ -116,7 +116,7 @@ def nearest_words(method: Method, context: tuple[str, ...]) -> list[tuple[str, f
     encoder's prompts come first.
     """
     prompts, _ = method.prompt([context])
-    sides = [side[0] for side in (prompts.encoder, prompts.decoder) if side is not None]
+    sides = [side.flatten(0, -2) for side in (prompts.encoder, prompts.decoder) if side is not None]
     if not sides:
         return []
     table = method.plm.tokens.weight[: method.tokenizer.size]

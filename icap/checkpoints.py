@@ -37,7 +37,7 @@ class Progress:
     step: int = 0
     best_score: tuple[float, float] = (-1.0, 0.0)
     best: dict[str, Tensor] = field(default_factory=dict)  # the weights of the best epoch so far
-    unlogged: list[Any] = field(default_factory=list)  # the losses since the last entry of the log
+    recent: dict[str, list[Any]] = field(default_factory=dict)  # each loss, since the last entry
 
     def keep_if_best(self, score: tuple[float, float]) -> None:
         if score > self.best_score:
@@ -60,9 +60,9 @@ class Journal:
         self.entries: list[Entry] = []
         self._signal = 0  # the number of a signal that waits for the end of the step
 
-    def losses(self, name: str) -> dict[int, float]:
+    def losses(self, name: str, key: str = "loss") -> dict[int, float]:
         """Return one training's losses by step. Each is the mean since the previous entry."""
-        return {e["step"]: e["loss"] for e in self.entries if e["training"] == name}
+        return losses_in(self.entries, name, key)
 
     @contextmanager
     def follow(
@@ -100,15 +100,18 @@ class Journal:
         tell(message)
         del self._progress, self._optimizer  # This frees the optimiser's state.
 
-    def record(self, step: int, loss: Tensor, ends_epoch: bool, valid: Sequence[float]) -> None:
+    def record(
+        self, step: int, losses: dict[str, Tensor], ends_epoch: bool, valid: Sequence[float]
+    ) -> None:
         """Note one step. `valid` is empty, or holds the two scores of `evaluate.validate`."""
         progress = self._progress
         machine = self._machine
         progress.step = step
-        progress.unlogged.append(loss)
+        for name, loss in losses.items():
+            progress.recent.setdefault(name, []).append(loss)
         self._bar.update()
         if step % LOG_EVERY == 0 or ends_epoch:
-            self._log(machine.mean(torch.stack(progress.unlogged).mean()), valid)
+            self._log(valid)
             # By default we save every three minutes, unless that takes over 5% of the time.
             chosen = self.checkpoint_seconds
             pause = max(180, 19 * self._save_took) if chosen is None else chosen
@@ -120,26 +123,31 @@ class Journal:
             tell(f"\n{self._name}: saved at step {step}, from where the command will go on")
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
-    def _log(self, loss: float, valid: Sequence[float]) -> None:
+    def _log(self, valid: Sequence[float]) -> None:
         step = self._progress.step
-        self._progress.unlogged.clear()
-        self._require_finite(loss, weights_too=step == self._steps)
-        entry = {"training": self._name, "step": step, "loss": loss}
+        recent = self._progress.recent
+        figures = {name: self._machine.mean(torch.stack(recent[name]).mean()) for name in recent}
+        if len(recent["loss"]) == step:  # A report tells a divergence by the very first loss.
+            figures["start"] = self._machine.mean(recent["loss"][0])
+        recent.clear()
         if valid:
-            entry |= {"valid_exact": 100 * valid[0], "valid_loss": valid[1]}
+            figures |= {"valid_exact": 100 * valid[0], "valid_loss": valid[1]}
+        self._require_finite(sum(figures.values()), weights_too=step == self._steps)
+        entry = {"training": self._name, "step": step, **figures}
         self.entries.append(entry)
         if self.folder and self._machine.rank == 0:
             with (self.folder / "log.jsonl").open("a", encoding="utf-8") as file:
                 file.write(json.dumps(entry) + "\n")
-        self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+        self._bar.set_postfix_str(f"loss {figures['loss']:.3f}", refresh=False)
         self._machine.forget_shapes()
 
     def _require_finite(self, loss: float, weights_too: bool) -> None:
         weights = self._progress.weights.values() if weights_too else ()
         if not (math.isfinite(loss) and all(weight.isfinite().all() for weight in weights)):
             raise UserError(
-                f"{self._name} had a non-finite loss or weight by step {self._progress.step}. Use "
-                "float32, or delete its checkpoint, if it has one, and lower the learning rate."
+                f"{self._name} diverged: it had a non-finite loss or weight by step "
+                f"{self._progress.step}. Use float32, or delete its checkpoint, if it has one, "
+                "and lower the learning rate."
             )
 
     def _restore(self, saved: dict[str, Any]) -> None:
@@ -147,8 +155,8 @@ class Journal:
         optimizer = self._optimizer
         for key in saved.keys() & {"step", "best_score", "best"}:
             setattr(progress, key, saved[key])
-        losses = torch.tensor(saved.get("unlogged", []), device=self._machine.device)
-        progress.unlogged = list(losses)
+        for name, losses in saved.get("recent", {}).items():
+            progress.recent[name] = list(torch.tensor(losses, device=self._machine.device))
         for key in progress.weights.keys() & saved["weights"].keys():
             progress.weights[key].detach().copy_(saved["weights"][key])
         if progress.step:  # The groups and their rates stay as `build_optimizer` made them.
@@ -159,8 +167,9 @@ class Journal:
     def _save(self, path: Path) -> None:
         began = time.monotonic()
         self._require_finite(0.0, weights_too=True)
-        unlogged = [self._machine.mean(loss) for loss in self._progress.unlogged]
-        state = vars(self._progress) | {"unlogged": unlogged, "scaler": self._scaler.state_dict()}
+        mean = self._machine.mean
+        recent = {name: list(map(mean, losses)) for name, losses in self._progress.recent.items()}
+        state = vars(self._progress) | {"recent": recent, "scaler": self._scaler.state_dict()}
         state["optimizer"] = self._optimizer.state_dict()
         self.before_save(self._name)
         self._machine.write(lambda: save_checkpoint(path, state))
@@ -191,6 +200,10 @@ class Journal:
 def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
     with atomic(path) as partial, partial.open("wb") as file:
         torch.save(state, file)
+
+
+def losses_in(log: list[Entry], training: str, key: str = "loss") -> dict[int, float]:
+    return {e["step"]: e[key] for e in log if e["training"] == training and key in e}
 
 
 def read_log(folder: Path) -> list[Entry]:

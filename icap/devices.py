@@ -25,7 +25,7 @@ from icap.lists import chunks
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-DTYPES = ("float32", "bfloat16", "float16")
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _UNUSABLE_GPU = f"torch {torch.__version__} cannot use this machine's GPU: see TORCH in the README."
 
 
@@ -33,6 +33,15 @@ def seed_everything(*key: object) -> None:
     """Seed from a key such as (seed, name, step), so that a checkpoint needs no random state."""
     random.seed(str(key))
     torch.manual_seed(random.getrandbits(63))
+
+
+def dtype_name(dtype: str | torch.dtype) -> str:
+    """Return "float32" for that, for "fp32" or for `torch.float32`. Likewise for the other two."""
+    name = str(dtype).lower().removeprefix("torch.")
+    name = _DTYPES.get(name, name)
+    if name not in _DTYPES.values():
+        raise UserError(f"the dtype {dtype} is none of: {', '.join(_DTYPES)}")
+    return name
 
 
 class _PlainLines(tqdm):
@@ -66,7 +75,7 @@ class Machine:
         if dtype is None and device.type == "cuda":
             has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
             dtype = "bfloat16" if has_bf16 else "float16"
-        return Machine(device, getattr(torch, dtype or "float32"), **options)
+        return Machine(device, getattr(torch, dtype_name(dtype or "fp32")), **options)
 
     def hardware(self) -> dict[str, Any]:
         """Describe what rounds the arithmetic, and so decides the luck of a training."""
@@ -84,6 +93,14 @@ class Machine:
             return tqdm(**options)
         line = "{desc}: step {n} of {total}{postfix}, {remaining} left"
         return _PlainLines(**options, bar_format=line, delay=2, mininterval=2, miniters=1)
+
+    @contextmanager
+    def keeping_random_state(self) -> Iterator[None]:
+        """Undo any seeding afterwards, so that the caller's own random numbers do not repeat."""
+        state = random.getstate()
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            yield
+        random.setstate(state)
 
     def write(self, action: Callable[[], object]) -> None:
         """Let one process write while the others wait, so that all of them see the same files."""
@@ -174,7 +191,7 @@ def _pick_device(name: str | None) -> torch.device:
         "cpu": True,
     }
     choices = [kind for kind in available if available[kind]]
-    kind, _, index = (name or choices[0]).partition(":")
+    kind, _, index = str(name or choices[0]).lower().partition(":")
     if kind not in choices or (index and not index.isdigit()):
         why = f" {_UNUSABLE_GPU}" if kind == "cuda" and shutil.which("nvidia-smi") else ""
         raise UserError(f"--device {name} is not one of: {', '.join(choices)}.{why}")

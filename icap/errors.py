@@ -56,6 +56,12 @@ def explained(
     except Exception as error:
         if not isinstance(error, UserError) and is_out_of_memory(error):
             sys.exit(f"error: out of memory. {out_of_memory}")
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            cause = str(error).strip().partition("\n")[0]
+            sys.exit(
+                "error: --compile failed. It needs a C++ compiler, and on a GPU Triton too. Run "
+                f"the command without that flag. torch says: {cause}"
+            )
         if isinstance(error, UserError | OSError):
             sys.exit(printable(f"error: {error}"))
         raise

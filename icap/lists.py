@@ -1,5 +1,6 @@
-"""Two helpers for lists."""
+"""Helpers for lists."""
 
+import random
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -17,3 +18,10 @@ def listed(items: Iterable[Item], what: str) -> list[Item]:
 
 def chunks(items: Sequence[Item], size: int) -> list[list[Item]]:
     return [list(items[i : i + size]) for i in range(0, len(items), size)]
+
+
+def sample(items: Sequence[Item], size: int, seed: str) -> list[Item]:
+    """Draw `size` items, or for 0 all, in their order. A larger sample holds every smaller one."""
+    order = list(range(len(items)))
+    random.Random(seed).shuffle(order)
+    return [items[i] for i in sorted(order[: size or None])]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from data import Dataset, Example, Pair, with_items
+from data import Dataset, Example, Pair, single_pass_pairs, with_items
 from icap.errors import UserError
 from icap.search import Trie
 from prompter import METHODS, Chain, FineTuning, Method, Parts
@@ -66,7 +66,7 @@ def _no_reasking(method: Method, questions: list[str], scope: Scope) -> list[Cha
 
 KINDS = {
     "": Kind(None, lambda method, settings, _: True),
-    "single": Kind(None, lambda method, settings, _: method.has_single_pass),
+    "single": Kind(None, lambda method, settings, _: method.has_single_pass, single_pass_pairs),
     "stopper": Kind(None, lambda method, settings, _: method.has_stopper and settings.has_stopper),
     "taught": Kind(None, lambda method, settings, only_taught: only_taught),  # This one is ours.
     "reask": Kind(_no_reasking, lambda *_: False),  # Only stored runs have such rows.
@@ -75,7 +75,7 @@ KINDS = {
 
 def _has_training(kind: str) -> bool:
     """Tell whether rows of this kind have weights of their own. `icap-stopper` uses iCAP's."""
-    return kind in ("", "single") or KINDS[kind].pairs is not None
+    return not kind or KINDS[kind].pairs is not None
 
 
 class Row(str):

@@ -18,6 +18,17 @@ _PLAIN_MARK = {ord(mark): plain for plain, marks in _PLAIN_MARKS.items() for mar
 _LATIN_TWIN = str.maketrans(
     "АВЕЅІЈКМНОРСТХаеѕіјорсухΑΒΕΖΗΙΚΜΝΟΡΤΥΧο", "ABESIJKMHOPCTXaesijopcyxABEZHIKMNOPTYXo"
 )
+_SCRIPTS = """Han Hiragana Katakana Bopomofo Yi Thai Lao Khmer Myanmar Tai_Tham Tai_Le New_Tai_Lue
+Javanese Balinese Tibetan"""  # These scripts are written without spaces.
+UNSPACED = "".join(rf"\p{{{script}}}" for script in _SCRIPTS.split())
+# A word is what stands between spaces, or one character of those scripts. It keeps its punctuation.
+WORD = rf"[^\s{UNSPACED}]+|\X(?<!\s)"
+
+
+def words_in(sentence: str) -> list["regex.Match[str]"]:
+    """Find the words of a fact. A single word, such as "father(Al,Bo)", is cut into characters."""
+    words = list(regex.finditer(WORD, sentence))
+    return words if len(words) > 1 else list(regex.finditer(r"\X", sentence))
 
 
 def tidy(text: str) -> str:

@@ -12,16 +12,13 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from icap.errors import UserError
 from icap.files import write_json, write_text
 from icap.lists import listed
+from icap.text import UNSPACED, WORD
 from icap.tokenizer_files import BART_ROLES, read_tokenizer
 
 SPECIALS = list(BART_ROLES.values())
-_SCRIPTS = """Han Hiragana Katakana Bopomofo Yi Thai Lao Khmer Myanmar Tai_Tham Tai_Le New_Tai_Lue
-Javanese Balinese"""  # These scripts are written without spaces.
-_UNSPACED = "".join(rf"\p{{{script}}}" for script in _SCRIPTS.split())
-# A token is a word, a sign or one character of those scripts, with the space before it. Any further
-# space is a token of its own.
-WORD = rf" ?(?:(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}_])+|\S)|\s"
-_SHOWN_WORD = rf"[^\s{_UNSPACED}]+|\X(?<!\s)"  # For display, a word keeps its punctuation.
+# For a model from scratch, a word's signs are tokens of their own. A token has the space before it,
+# and any further space is a token too.
+TOKEN = rf" ?(?:(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}_])+|\S)|\s"
 _FOR_TRANSFORMERS: dict[str, Any] = {
     "tokenizer_class": "PreTrainedTokenizerFast",  # BART's own class would ignore our vocabulary.
     "model_input_names": ["input_ids", "attention_mask"],
@@ -59,7 +56,7 @@ class Tokenizer:
     @staticmethod
     def from_words(texts: Iterable[str]) -> "Tokenizer":
         """Build a tokenizer with one token for each word of these texts."""
-        split = regex.compile(WORD).findall
+        split = regex.compile(TOKEN).findall
         texts = listed(texts, "the texts")
         words = {word for text in texts if text.strip() for word in split(" " + text.lstrip())}
         vocabulary = {word: i for i, word in enumerate(SPECIALS + sorted(words))}
@@ -68,7 +65,7 @@ class Tokenizer:
         # The first word gets a space before it, like every other, and decoding takes that away.
         steps = [normalizers.Strip(right=False), normalizers.Prepend(" ")]
         backend.normalizer = normalizers.Sequence(steps)
-        backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(WORD), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(TOKEN), "isolated")
         backend.decoder = decoders.Sequence([decoders.Fuse(), decoders.Strip(" ", left=1)])
         return Tokenizer(backend, BART_ROLES)
 
@@ -165,7 +162,7 @@ class Tokenizer:
                 ids += [*self.encode(before.rstrip()), self.mask, *self.encode(after)]
         return [*ids, self.eos]
 
-    def words(self, text: str, pattern: str = _SHOWN_WORD) -> list[tuple[str, range]]:
+    def words(self, text: str, pattern: str = WORD) -> list[tuple[str, range]]:
         """Return each word of the text, with the range of its tokens."""
         words = []
         start = 0
@@ -178,5 +175,5 @@ class Tokenizer:
 
     def unknown_words(self, text: str) -> list[str]:
         ids = self.encode(text)
-        words = self.words(text, WORD) if self._unknown in ids else []
+        words = self.words(text, TOKEN) if self._unknown in ids else []
         return [word for word, span in words if any(ids[i] == self._unknown for i in span)]

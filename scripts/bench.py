@@ -27,7 +27,7 @@ import data
 import train
 from icap import corpora, devices
 from icap.building import save_config
-from icap.devices import DTYPES, Machine
+from icap.devices import Machine
 from icap.errors import UserError, explained
 from icap.fast_ops import held_in, send
 from icap.flag_types import POSITIVE
@@ -160,9 +160,9 @@ def sides(icap: ICap, peer: Any, steps: int) -> dict[str, dict[str, Step]]:
         fp16 = machine.dtype == torch.float16
         peer.plm.pad_to = peer.prompter.pad_to = pad_to
         scaler = torch.GradScaler(machine.device.type, train.FIRST_LOSS_SCALE, enabled=fp16)
-        loss = train.backward(model, model, batch, machine, scaler)
+        losses = train.backward(model, model, batch, machine, scaler)
         train.update(model, optimizers[model], scaler)
-        return loss.item()
+        return losses["loss"].item()
 
     def limit_for(batch: list[Any]) -> int:
         """An untrained prompter seldom ends a fact, so both stop at the longest gold length."""
@@ -243,7 +243,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--repeats", type=POSITIVE, default=5, help="batches to time (default: 5)")
     add("--compile", action="store_true", help="compile our layers, and time only training")
     add("--device")
-    add("--dtype", choices=DTYPES)
+    add("--dtype", help="fp32, bf16 or fp16")
     args = parser.parse_args(argv)
     with explained(), devices.start(args.device, args.dtype, args.batch, args.compile) as machine:
         result = measure(args, machine)

@@ -18,6 +18,7 @@ from icap import ROOT_MODULES, corpora
 from icap.corpora import load_dataset
 from icap.devices import Machine
 from icap.report import results as report
+from icap.report.pooling import Group, Scored
 from icap.runs import flags, source
 from icap.tokenizer import Tokenizer
 from model import Bart, Config, Encoder
@@ -54,11 +55,11 @@ def optimise(name, method, recipe, pairs, valid=(), machine=CPU, journal=None):
 
 
 def scored(run):
-    return report.scored(run)
+    return Scored(run)
 
 
 def results(run):
-    return report.results(scored(run))
+    return report.results(Group([scored(run)]))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -97,14 +97,14 @@ def test_a_dataset_drops_invisible_characters_and_warns_of_other_twins(tmp_path,
     facts = [[[name, "r", "o"]] for name in ("Una O'Reed", TWINS[1], TWINS[0])]
     folder_with(tmp_path, train=[("a", facts[0])], valid=[("b", facts[1])], test=[("c", facts[2])])
     assert load_dataset(tmp_path).names == ["Una O'Reed", "Una O’Reed", "o"]
-    assert r"Una O\u2019Reed" in capsys.readouterr().err
+    assert "Una O’Reed (test.jsonl, record 1), which differ in U+0027" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     "one, other, words",
     [
         ("train", "test", "test questions also stand in training"),
-        ("valid", "test", "test questions also stand in valid"),
+        ("valid", "test", "test questions also stand in training or valid"),
         ("train", "valid", "valid questions also stand in training"),
     ],
 )

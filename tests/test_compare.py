@@ -185,3 +185,14 @@ def test_a_row_that_only_lacks_answers_counts_as_equal(finished, copied, capsys)
         "icap", "test", [e.question for e in run.gold], run.chains("icap", "test", run.gold)
     )
     assert "| icap " not in output(capsys, finished, copied, "--compare")
+
+
+def test_a_figure_shows_one_row_for_all_runs_and_its_valid_loss(finished, tmp_path, capsys):
+    base = staged(finished, tmp_path / "base", [0])
+    moved = staged(finished, tmp_path / "a", [1], stopper_weight=0.5)
+    stopped = Run.open(staged(finished, tmp_path / "b", [0], stopper_weight=0.7))
+    gold = stopped.gold
+    stopped.save_chains("icap-stopper", "test", [e.question for e in gold], [e.facts for e in gold])
+    output(capsys, base, moved, stopped.path, "--compare", "--report", tmp_path / "a.svg")
+    figure = (tmp_path / "a.svg").read_text("utf-8")
+    assert ">Valid loss of icap<" in figure and "icap-stopper" not in figure

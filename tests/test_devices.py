@@ -19,6 +19,7 @@ from conftest import (
     SMOKE,
     contents,
     gradients,
+    parse_flags,
     ragged,
     refusal,
     rows_of,
@@ -34,6 +35,7 @@ from icap import devices
 from icap.checkpoints import read_log
 from icap.corpora import load_dataset
 from icap.devices import Machine
+from icap.errors import UserError
 from icap.fast_ops import fused_is_faster, held_in
 from icap.lists import chunks
 from icap.runs.folder import Run
@@ -51,7 +53,7 @@ def test_a_training_step_never_reads_a_value_back_from_the_device(parts, world, 
     optimizer = torch.optim.AdamW([p for p in method.parameters() if p.requires_grad])
     loss = train.backward(method, method, pairs, Machine(torch.device("meta")), NO_SCALER)
     train.update(method, optimizer, NO_SCALER)
-    assert loss.is_meta and optimizer.state
+    assert loss["loss"].is_meta and optimizer.state
 
 
 MANY_SHAPES = """
@@ -248,7 +250,7 @@ def test_a_cuda_step_does_not_synchronise(parts, world):
         train.update(method, optimizer, scaler)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
+    assert loss["loss"].isfinite()
 
 
 @pytest.mark.full
@@ -419,3 +421,19 @@ def test_a_pretrained_training_skips_none_of_its_first_updates_in_fp16(monkeypat
         else:
             train.train_method(name, parts, dataset, machine)
     assert len(scales) == 6 and len(set(scales)) == 1 and scales[0] > 1
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "BF16", "bfloat16", torch.bfloat16])
+def test_a_dtype_may_be_spelt_as_the_docs_spell_it(finished, dtype):
+    assert evaluate.load(finished, device=CPU.device, dtype=dtype).machine.dtype == torch.bfloat16
+    assert parse_flags(["--dtype", dtype])[1].dtype == "bfloat16"
+    with pytest.raises(UserError, match="int8 is none of: fp32"):
+        evaluate.load(finished, dtype="int8")
+
+
+@pytest.mark.slow
+def test_compiling_with_no_compiler_is_one_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", str(tmp_path / "none"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    said = start("train.py", *SMOKE, "--compile", "--out", tmp_path / "run").communicate()[1]
+    assert "error: --compile failed. It needs a C++" in said and "Traceback" not in said

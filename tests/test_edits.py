@@ -23,7 +23,7 @@ FLAGS = [*SMOKE, "--scatter", "--read-rows", "icap-stopper"]
 ON_THE_SAME_PLM = {
     "the loss": ("prompter.py", 'labels, reduction="sum"', 'labels, reduction="mean"', ICAP),
     "the stopper's label": ("data.py", "last=j + 1 == len(example.facts)", "last=j == 0", ICAP),
-    "the stopper's weight": ("train.py", "stopper_weight * stop_loss", "0 * stop_loss", ICAP),
+    "the stopper's weight": ("prompter.py", "self.settings.stopper_weight * F", "0 * F", ICAP),
     "the stopper's rule": ("prompter.py", "if stop > STOP_ABOVE:", "if j == 2:", CUT_CHAINS),
     "the schedule": ("train.py", "peak * schedule(step, steps)", "peak", ICAP),
     "the optimiser": ("train.py", "weight_decay=0.0", "weight_decay=0.5", ICAP),

@@ -58,7 +58,7 @@ def test_a_dataset_may_be_named_in_any_letter_case(tmp_path):
 def test_a_run_is_not_scored_as_if_on_another_split(finished, capsys):
     with pytest.raises(SystemExit):
         evaluate.main([str(finished), "--split", "valid"])
-    assert "its own test split" in capsys.readouterr().err
+    assert "--overlap --dataset [--split]" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("preset", ["tiny", "small"])
@@ -91,8 +91,8 @@ def test_doubtful_data_gets_a_warning_and_clean_data_none(tmp_path, capsys):
     }.items():
         (tmp_path / f"{split}.jsonl").write_text(json.dumps(row | {"facts": facts}))
     smoke(tmp_path / "doubtful", *flags, tmp_path)
-    brackets, leak, chosen_on, _, steps = warnings(capsys)
-    assert "also stand in valid" in chosen_on
+    brackets, leak, chosen_on, steps = warnings(capsys)
+    assert "valid questions also stand in training" in chosen_on
     assert "test.jsonl, line 1" in brackets and "inner brackets" in brackets
     assert "also stand in training" in leak and "longer than the 1 facts" in steps
 

@@ -32,7 +32,7 @@ def go_on(tmp_path, name, flags):
     return folder
 
 
-@pytest.mark.parametrize("name", ["1", "2", "3", "3-own-method", "4", "5", "6"])
+@pytest.mark.parametrize("name", ["1", "2", "3", "3-own-method", "4", "5", "6", "7"])
 def test_a_finished_run_of_each_format_scores_answers_and_reports(capsys, tmp_path, name):
     folder = FORMATS / name
     before, stored = contents(folder), json.loads((folder / "results.json").read_text())
@@ -70,7 +70,7 @@ def test_a_cut_run_goes_on_as_its_release_would_have(tmp_path, monkeypatch, name
     expected = map(json.loads, (FORMATS / f"{name}.jsonl").read_text().splitlines())
     for found, entry in zip(read_log(folder), expected, strict=True):
         assert found.pop("training") == entry.pop("training")
-        assert found == pytest.approx(entry, rel=1e-4)
+        assert {key: found[key] for key in entry} == pytest.approx(entry, rel=1e-4)
     assert len(taken) == updates
 
 
@@ -95,6 +95,7 @@ def test_a_run_cut_in_a_retired_round_goes_on_from_its_weights(tmp_path, monkeyp
         ("4", "--ignore-edits"),
         ("5", "--ignore-edits"),
         ("6", "--ignore-edits --beams 2"),
+        ("7", "--ignore-edits --train-hops 2"),
     ],
 )
 def test_a_finished_run_takes_a_new_method_but_no_other_setting(tmp_path, name, flags):
@@ -144,7 +145,7 @@ def test_a_run_that_began_before_the_search_keeps_its_decoding(tmp_path, monkeyp
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 7}')
+    (tmp_path / "run.json").write_text('{"format": 8}')
     assert "Upgrade" in refusal(evaluate.main, [str(tmp_path)])
 
 

@@ -8,7 +8,7 @@ from conftest import EXAMPLE, output, printed, refusal, rows_of, text
 import evaluate
 from data import Example, Triple
 from icap.corpora import load_dataset, load_split
-from icap.report import results
+from icap.report.intervals import bounds
 
 
 @pytest.mark.parametrize("name", ["2wiki", "r4c", "lot"])
@@ -17,6 +17,7 @@ def test_scores_equal_those_of_the_authors_scripts(shared, capsys, name):
     expected = json.loads((shared / "scoring" / "expected.json").read_text())[path.name]
     where = ["--dataset", name, "--split", "valid", "--data-dir", shared / "data"]
     found = printed(capsys, "--predictions", path, *where)
+    found.pop("cautions", None)  # LoT repeats some of its questions.
     assert 0 < found.pop("exact") < 100 and found == pytest.approx(expected, abs=0.01)
 
 
@@ -95,9 +96,9 @@ def test_gzipped_predictions_of_a_slice_score_as_their_run_does(finished, tmp_pa
 
 
 def test_the_bounds_are_agresti_and_coulls_and_the_table_shows_them(finished, capsys):
-    assert results.bounds([1] * 100) == pytest.approx([95.44, 100], abs=0.01)
-    assert results.bounds([1] + [0] * 9) == pytest.approx([0, 42.92], abs=0.01)
-    assert printed(capsys, finished)["bounds"]["icap"]["evi_r_star"] == results.bounds([0] * 7)
+    assert bounds([1] * 100) == pytest.approx([95.44, 100], abs=0.01)
+    assert bounds([1] + [0] * 9) == pytest.approx([0, 42.92], abs=0.01)
+    assert printed(capsys, finished)["bounds"]["icap"]["evi_r_star"] == bounds([0] * 7)
     assert " 0.0 (0.0-41.0) " in output(capsys, finished)
 
 

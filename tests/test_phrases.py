@@ -4,7 +4,9 @@ import random
 
 import pytest
 
-from icap.extras.phrases import Phrases, mentioning
+from data import span_clozes
+from icap.extras.phrases import Phrases, mentioning, words_of
+from icap.tokenizer import Tokenizer
 
 
 class Letters:
@@ -79,3 +81,24 @@ def test_a_name_sometimes_lacks_one_of_its_words():
     alone = [words(text) for text in inputs(sentences, sentences[3]) if "|" not in text]
     assert sum("Ann3" in shown and "Lee3" not in shown for shown in alone) > 10
     assert all(shown & {"Ann3", "Lee3"} for shown in alone)
+
+
+@pytest.mark.parametrize(
+    "sentence",
+    ["Mark は東京の大学で物理を学んだ", "Mark 在北京大学学习物理", "Mark เรียนฟิสิกส์ที่กรุงเทพ"],
+)
+def test_one_space_does_not_make_two_words_of_a_script_without_spaces(sentence):
+    words = words_of(sentence)
+    assert "".join(words) == f" {sentence}" and words[0] == " Mark" and len(words) > 8
+    assert len(span_clozes(sentence)[-1].before) > len(sentence) / 2
+    assert [word for word, _ in Tokenizer.from_words([sentence]).words(sentence)] == [
+        w.strip() for w in words
+    ]
+
+
+def test_phrases_identify_a_sentence_only_if_no_other_has_all_their_words(grid):
+    rng, phrases = random.Random(0), Phrases(grid, [], Letters())
+    for sentence in rng.sample(grid, 200):
+        some = rng.sample(words_of(sentence), rng.randint(1, 4))
+        holders = [other for other in grid if {word.strip() for word in some} <= words(other)]
+        assert phrases.identify([some]) == (len(holders) == 1)

@@ -51,8 +51,8 @@ def test_trainable_parameters_follow_the_formulas(finished):
 def test_the_plm_stays_bit_identical_and_every_prompt_parameter_learns(parts, world, name):
     before, method = copy.deepcopy(parts.plm.state_dict()), METHODS[name](parts)
     pairs = data.step_pairs(world.splits["train"])
-    loss, stop_loss, _ = method(pairs)
-    (loss + stop_loss).backward()
+    loss, others, _ = method(pairs)
+    sum(others.values(), loss).backward()
     found = gradients(method)
     assert set(found) == {key for key, _ in method.named_parameters() if not key.startswith("plm.")}
     for key, gradient in found.items():

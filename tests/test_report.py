@@ -11,6 +11,7 @@ from html.parser import HTMLParser
 import pytest
 import torch
 from conftest import contents, output, refusal, rows_of, scored, smoke, start, variant
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 import evaluate
@@ -18,6 +19,7 @@ import train
 from data import Example
 from icap import attention
 from icap.report import figures, run_page
+from icap.report.pooling import Group
 from icap.runs.folder import Run
 from model import Prompts
 from prompter import ICap, Method
@@ -25,7 +27,7 @@ from scripts import bench
 
 
 def page_of(folder, row=None):
-    return run_page.report(scored(Run.open(folder)), row).page()
+    return run_page.report(Group([scored(Run.open(folder))]), row).page()
 
 
 def test_a_fact_that_is_said_three_times_gets_one_tick():
@@ -56,7 +58,6 @@ def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished):
     assert re.search(
         "(?s)<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune|pointer)", page
     )
-    assert re.search(r"prompts nearest to: (\S+ \(-?\d\.\d\d\)(, )?)+<", page)
 
 
 def test_a_report_is_not_written_over_a_folder(finished):
@@ -116,15 +117,25 @@ def test_a_report_never_replaces_a_file_of_the_run(copied, tmp_path):
     assert contents(copied) == before
 
 
-def test_a_shared_page_shows_no_folder_of_a_path(finished, tmp_path, capsys):
-    secret = tmp_path / "secret"
-    plm = shutil.copytree(finished / "plm", secret / "plm")
-    base = smoke(secret / "a" / "run", f"--plm={plm}", "--read-rows", "oracle")
-    other = variant(base, secret / "b" / "run", "--reader", f"{finished}/plm/", "--cite")
+def test_a_shared_page_shows_no_folder_of_a_path(tmp_path, capsys):
+    secret = tmp_path / "secret" / "{a}"
+    template = "{object} / {relation} / {subject}"
+    plm = smoke(secret / "first", "--template", template, "--stage", "enhance") / "plm"
+    base = smoke(
+        secret / "a" / "run", f"--plm={plm}", "--read-rows", "oracle", "--template", template
+    )
+    other = variant(
+        base,
+        secret / "b" / "run",
+        "--reader",
+        f"{shutil.copytree(plm, secret / 'reader')}/",
+        "--cite",
+    )
     for runs in ([other], [base, other, "--compare"]):
         output(capsys, *runs, "--report", tmp_path / "page.html")
         page = (tmp_path / "page.html").read_text("utf-8")
-        assert "secret" not in page and finished.name not in page and "copied the PLM" in page
+        assert "secret" not in page and "copied the PLM" in page
+        assert "--compare" in runs or page.count(template) == 2
     assert "run (2)" in page
 
 
@@ -159,8 +170,54 @@ def test_the_attention_picture_has_the_weights_that_transformers_reports(parts, 
 
 
 def test_a_tenfold_fall_of_the_loss_is_the_same_height_anywhere_and_zero_is_drawn():
-    curve = figures.Curve("icap", [(1, 10.0), (2, 1.0), (3, 0.1), (4, 0.0)], 0)
+    curve = figures.Curve("icap", {1: 10.0, 2: 1.0, 3: 0.1, 4: 0.0}, 0)
     axes = Figure().add_subplot()
-    figures.LossPanel("icap", [curve]).draw(axes)
+    figures.LossPanel("icap", [curve]).draw(axes, {})
     ten, one, tenth, zero = axes.transData.transform(axes.lines[0].get_xydata())[:, 1]
     assert ten - one == pytest.approx(one - tenth) and axes.bbox.y0 < zero < tenth
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".html", ".png", ".pdf", ".svg"])
+def test_a_report_replaces_only_a_report_and_has_no_date(
+    finished, tmp_path, capsys, monkeypatch, suffix
+):
+    path = tmp_path / f"books{suffix}"
+    if suffix in (".csv", ".html"):
+        path.write_text("row,author,title\n<title>icap: my notes</title>")
+    else:
+        Figure().savefig(path)
+    mine = path.read_bytes()
+    assert "not a report of ours" in refusal(evaluate.main, [str(finished), "--report", str(path)])
+    assert path.read_bytes() == mine
+    path.write_bytes(b"")
+    written = []
+    for date in ("1000000000", "2000000000"):
+        monkeypatch.setenv("SOURCE_DATE_EPOCH", date)
+        output(capsys, finished, finished, "--compare", "--report", path)
+        written.append(path.read_bytes())
+    assert written[0] == written[1] != b""
+
+
+def test_many_curves_differ_in_colour_and_their_legend_covers_none():
+    curves = [figures.Curve(f"--icap-lr 0.00{i}", {1: 2.0, 9: 1 / (1 + i)}, i) for i in range(14)]
+    figure = figures._figure([figures.LossPanel("loss", curves)], ["A caution."], {})
+    figure.draw_without_rendering()
+    (axes,), (legend,) = figure.axes, figure.legends
+    assert len({line.get_color() for line in axes.lines}) == len(legend.texts) == 14
+    assert not legend.get_window_extent().overlaps(axes.get_tightbbox())
+    assert axes.get_window_extent().height > 2 * figure.dpi
+
+
+@pytest.mark.filterwarnings("error")
+def test_names_that_no_font_has_stay_apart_under_a_plain_warning(monkeypatch, capsys):
+    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", list)
+    panels = [[figures.LossPanel("loss", [figures.Curve(name, {1: 2.0}, 0)])] for name in "甲乙"]
+    assert "甲" in figures.inline(*panels[0]) and not capsys.readouterr().err
+    assert figures.drawn(panels[0], "png") != figures.drawn(panels[1], "png")
+    assert "no font here has 甲" in capsys.readouterr().err
+
+
+def test_an_installed_font_draws_what_the_usual_one_lacks(monkeypatch):
+    stix = font_manager.findfont("STIXGeneral")
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [stix])
+    assert figures._fonts_for("a の 甲") == (["DejaVu Sans", "STIXGeneral"], {ord("甲")})

@@ -188,7 +188,7 @@ def test_asking_marks_the_facts_that_the_plm_would_not_have_said(finished, monke
     assert f"{forced}  (not the PLM's own choice)" in str(reply)
 
 
-@pytest.mark.parametrize("name", "123456")
+@pytest.mark.parametrize("name", "1234567")
 def test_a_stored_run_of_any_format_can_be_held_to_its_facts(name, tmp_path, capsys):
     folder = shutil.copytree(ROOT / "tests/formats" / name, tmp_path / "old")
     old = Run.open(folder)
@@ -196,7 +196,7 @@ def test_a_stored_run_of_any_format_can_be_held_to_its_facts(name, tmp_path, cap
     assert json.loads(asked)["recalled"][0] in old.known()
     if name == "1":  # It does not say where its data is, and --from needs that.
         return
-    flags = ["--stage", "recall", "--only-taught", "--beams", 2]
+    flags = ["--stage", "recall", "--only-taught", "--beams", 2, "--ignore-edits"]
     new = Run.open(variant(folder, tmp_path / "new", *flags))
     assert {*new.chains("icap-taught", "test", new.gold)[0]} <= old.known().keys()
     assert new.fingerprint("icap") == old.fingerprint("icap")

@@ -233,7 +233,7 @@ def test_every_part_follows_the_template_and_two_wordings_can_be_compared(
 ):
     asked, say = [], Method.say
 
-    def saying(method, contexts, limit, generate=None):
+    def saying(method, contexts, limit, *_):
         asked.extend(context[0] for context in contexts if isinstance(context[0], data.Cloze))
         return [("Al: father = Bo", stop) for _, stop in say(method, contexts, limit)]
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from data import SPLITS, Clozes, Dataset, Example, Splits, Template, clozes_of
+from data import SPLITS, Clozes, Dataset, Example, Template, clozes_of
 from icap.corpora import papers
-from icap.corpora.records import TODAY, Reading, read_examples, split_path, warn_of
+from icap.corpora.flaws import flaws, twins
+from icap.corpora.records import TODAY, Reading, read_examples, split_path
 from icap.corpora.world import build_world
 from icap.errors import UserError, warn
-from icap.text import look
+from icap.lists import sample
 from settings import AUTHORS_TEMPLATE
 
 
@@ -53,9 +54,7 @@ def load_split(
 
 def take(examples: list[Example], split: str, sizes: Sequence[int], seed: int) -> list[Example]:
     """Take a seeded random slice of a split, in the split's order. Size 0 takes all of it."""
-    order = list(range(len(examples)))
-    random.Random(f"{seed} {split}").shuffle(order)
-    return [examples[i] for i in sorted(order[: sizes[SPLITS.index(split)] or None])]
+    return sample(examples, sizes[SPLITS.index(split)], f"{seed} {split}")
 
 
 def _extra_questions(pool: list[Example], dataset: Dataset, seed: int) -> list[Example]:
@@ -90,35 +89,6 @@ def _extra_questions(pool: list[Example], dataset: Dataset, seed: int) -> list[E
     return sorted(usable, key=turn)
 
 
-def _warn_of_leaks(splits: Splits) -> None:
-    """Count the held-out questions that stand in another split, however they are typed there."""
-
-    def plain(example: Example) -> str:
-        return look(example.question).casefold().strip(" ?.!？。")
-
-    for held_out, other, trouble in [
-        ("test", "train", "test questions also stand in training, which flatters the scores"),
-        ("test", "valid", "test questions also stand in valid, where the best epoch is chosen"),
-        (
-            "valid",
-            "train",
-            "valid questions also stand in training, which favours learning by heart",
-        ),
-    ]:
-        asked = set(map(plain, splits[other]))
-        warn_of([example for example in splits[held_out] if plain(example) in asked], trouble)
-
-
-def _warn_of_twins(names: list[str]) -> None:
-    by_look: dict[str, list[str]] = {}
-    for name in names:
-        by_look.setdefault(look(name), []).append(name)
-    twins = [spellings for spellings in by_look.values() if len(spellings) > 1]
-    if twins:
-        first = " and ".join(map(ascii, twins[0]))
-        warn(f"names that look the same stay apart ({len(twins)} in all; the first: {first})")
-
-
 def load_dataset(
     name: str | Path,
     data_dir: str | Path = Path("data"),
@@ -136,15 +106,16 @@ def load_dataset(
         examples = load_split(name, split, data_dir, seed, reading)
         whole[split] = [example.reworded(Template(), wording) for example in examples]
     splits = {split: take(whole[split], split, sizes, seed) for split in SPLITS}
-    _warn_of_leaks(splits)
     corpus = CORPORA.get(name)
     steps = corpus.steps if corpus else max(len(example.facts) for example in splits["train"])
     dataset = Dataset(splits, clozes_of(splits, wording), steps, wording)
     if corpus and corpus.clozes:
         clozes = corpus.clozes(Path(data_dir), dataset, splits == whole)
         dataset = replace(dataset, clozes=clozes, has_lists=name == "lot")
-    if not corpus:
-        _warn_of_twins(dataset.names)
+    train, valid = ([example.question for example in splits[split]] for split in SPLITS[:2])
+    troubles = flaws("test", splits["test"], train + valid) + flaws("valid", splits["valid"], train)
+    for trouble in troubles if corpus else troubles + twins(dataset.examples):
+        warn(trouble)
     for example in dataset.examples:
         if bool(example.hypernym) != bool(splits["train"][0].hypernym):
             raise UserError(f"{example.origin}: either every row has lot_hypernym or none has")

@@ -93,11 +93,14 @@ def _parse_facts(origin: str, chain: object, reading: Reading) -> tuple[list[str
 
 
 def _looks_flat(example: Example) -> bool:
-    """Tell whether three "sentences" are probably one triple that lacks its inner brackets."""
-    if len(example.facts) != 3 or example.triples:
-        return False
-    middle = example.facts[1]
-    return middle[-1].isalnum() and len(middle.split()) <= (4 if middle.islower() else 1)
+    """Tell whether three "sentences" are probably one triple that lacks its inner brackets.
+
+    A triple's subject or object stands in the question or in the answer, but a sentence does not.
+    """
+    texts = " ".join([example.question, example.answer, *example.aliases]).casefold()
+    ends = example.facts[::2]
+    is_three = len(example.facts) == 3 and not example.triples
+    return is_three and any(end.casefold() in texts for end in ends)
 
 
 def read_examples(path: str | Path, reading: Reading = TODAY) -> list[Example]:
@@ -109,13 +112,10 @@ def read_examples(path: str | Path, reading: Reading = TODAY) -> list[Example]:
     if not examples:
         raise UserError(f"{path}, line 1: the split is empty. It needs at least one question.")
     flat = list(filter(_looks_flat, examples))
-    warn_of(flat, 'a line is read as three sentences. If "facts" is one triple, add inner brackets')
+    if flat:
+        trouble = 'a line is read as three sentences. If "facts" is one triple, add inner brackets'
+        warn(f"{trouble} ({len(flat)} in all; the first: {flat[0].origin})")
     return examples
-
-
-def warn_of(examples: list[Example], trouble: str) -> None:
-    if examples:
-        warn(f"{trouble} ({len(examples)} in all; the first: {examples[0].origin})")
 
 
 def split_path(folder: Path, split: str) -> Path:
@@ -153,7 +153,7 @@ def read_predictions(path: Path, examples: list[Example]) -> list[Prediction]:
     records = read_rows(path, "question", "recalled")
     if len(records) != len(examples):
         raise UserError(f"{path} has {len(records)} predictions for {len(examples)} questions")
-    answered = "answer" in records[0][1]
+    answered = bool(records) and "answer" in records[0][1]
     for (origin, record), example in zip(records, examples, strict=True):
         if not asks(record, example):
             raise UserError(f"{origin}: the split's question at this place is {example.question!r}")

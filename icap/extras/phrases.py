@@ -8,7 +8,13 @@ subject. The other sentences in an input are drawn at random, so no input is a c
 """
 
 import random
+from functools import lru_cache, reduce
+from itertools import pairwise
+from operator import and_
 
+import numpy as np
+
+from icap.text import words_in
 from icap.tokenizer import Tokenizer
 
 # A PLM that can nearly always copy the opening never learns to find it from the other words.
@@ -18,14 +24,14 @@ MENTIONED = 0.7  # This often, the opening stands only inside one of the other s
 COMMON = 0.05  # A word is common if more than this share of the sentences have it.
 TERSE = 0.75  # This often, a sentence's phrases lose their common words.
 LEFT_OUT = 0.15  # This share of any words goes too, as a question may leave out a middle name.
-Words = list[str]  # Each word has the space before it, so a run of words is joined with "".
+_MOST_CACHED = 4096  # words
+Words = list[str]  # Each word has any space before it, so a run of words is joined with "".
 
 
 def words_of(sentence: str) -> Words:
-    """Split a sentence into words or, in a script without spaces, into characters."""
-    if " " not in sentence:
-        return list(sentence)
-    return [f" {word}" for word in sentence.split()]
+    starts = [0, *(word.end() for word in words_in(sentence))]
+    first, *others = (sentence[start:stop] for start, stop in pairwise(starts))
+    return [f" {first}", *others]
 
 
 def cut_up(sentence: str) -> tuple[Words, list[Words]]:
@@ -59,10 +65,11 @@ class Phrases:
         self.sentences = sentences
         self.loose = loose
         self.tokenizer = tokenizer
-        self.sentences_with: dict[str, set[str]] = {}
-        for sentence in sentences:
-            for word in words_of(sentence):
-                self.sentences_with.setdefault(word, set()).add(sentence)
+        self.sentences_with: dict[str, list[int]] = {}
+        for number, sentence in enumerate(sentences):
+            for word in set(words_of(sentence)):
+                self.sentences_with.setdefault(word, []).append(number)
+        self.bits = lru_cache(_MOST_CACHED)(self._bits)
 
     def scattered(self, sentence: str) -> list[int]:
         """Return shuffled phrases of this sentence and of others, and then the others in full."""
@@ -125,5 +132,13 @@ class Phrases:
 
     def identify(self, phrases: list[Words]) -> bool:
         """Tell whether only one sentence has all the words of these phrases."""
-        holders = [self.sentences_with[word] for phrase in phrases for word in phrase]
-        return bool(holders) and len(set.intersection(*sorted(holders, key=len))) == 1
+        words = [word for phrase in phrases for word in phrase]
+        if any(len(self.sentences_with[word]) == 1 for word in words):
+            return True
+        return bool(words) and reduce(and_, map(self.bits, words)).bit_count() == 1
+
+    def _bits(self, word: str) -> int:
+        """Return a bit for each sentence, set if it has the word. Large sets intersect slowly."""
+        has_word = np.zeros(len(self.sentences), bool)
+        has_word[self.sentences_with[word]] = True
+        return int.from_bytes(np.packbits(has_word).tobytes(), "big")

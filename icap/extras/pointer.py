@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 from data import Cloze, Context, Example, Pair, Triple
 from icap.fast_ops import send
-from icap.tokenizer import WORD, Tokenizer
-from prompter import Generate, Method, Parts
+from icap.tokenizer import TOKEN, Tokenizer
+from model import Prompts
+from prompter import Generate, Losses, Method, Parts
 
 _LONGEST_SPAN = 25  # A subject has at most this many words and signs.
 
@@ -54,18 +55,20 @@ class Pointer(Method):
     def size(self, pair: Pair) -> int:
         return 3  # It predicts the relation and the two ends of the subject.
 
-    def forward(self, pairs: list[Pair]) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, pairs: list[Pair]) -> tuple[Tensor, Losses, Tensor]:
         labels = []
-        for context, target, last, *_ in pairs:
-            triple = self.triples.get(target) or self.template.parse(target, self.relations)
+        for pair in pairs:
+            fact = pair.target
+            triple = self.triples.get(fact) or self.template.parse(fact, self.relations)
             assert triple, "the pointer learns only from triples"
-            span = mention(self.prompter_tokenizer, triple.subject, context)
-            labels.append((self.relations.index(triple.relation), *span, last))
-        scores = [score.float() for score in self.scores([pair.context for pair in pairs])]
-        gold = send(torch.tensor(labels), scores[0].device).T
+            span = mention(self.prompter_tokenizer, triple.subject, pair.context)
+            labels.append((self.relations.index(triple.relation), *span))
+        *scores, stop = (score.float() for score in self.scores([pair.context for pair in pairs]))
+        gold = send(torch.tensor(labels), stop.device).T
         losses = [F.cross_entropy(s, g, reduction="sum") for s, g in zip(scores, gold, strict=True)]
-        hits = torch.stack([score.argmax(1) for score in scores[:3]]) == gold[:3]
-        return losses[0] + losses[1] + losses[2], losses[3], hits.T.flatten()
+        hits = torch.stack([score.argmax(1) for score in scores]) == gold
+        others = {"stopper": self.stopper_loss(pairs, stop)}
+        return losses[0] + losses[1] + losses[2], others, hits.T.flatten()
 
     @torch.no_grad()
     def point(self, contexts: list[Context]) -> list[tuple[Cloze, float]]:
@@ -79,10 +82,14 @@ class Pointer(Method):
         return written
 
     def say(
-        self, contexts: list[Context], limit: int, generate: Generate | None = None
+        self,
+        contexts: list[Context],
+        limit: int,
+        generate: Generate | None = None,
+        prompts: Prompts | None = None,
     ) -> list[tuple[str, float]]:
         clozes, stops = zip(*self.point(contexts), strict=True)
-        outputs = super().say([(cloze,) for cloze in clozes], limit, generate)
+        outputs = super().say([(cloze,) for cloze in clozes], limit, generate, prompts)
         return [(fact, stop) for (fact, _), stop in zip(outputs, stops, strict=True)]
 
     def shown(self, contexts: list[Context]) -> list[Context]:
@@ -105,8 +112,8 @@ def _locate(tokenizer: Tokenizer, context: Context) -> list[_Located]:
     located = []
     start = 1  # This is the index of the part's first token, after <s>.
     for part, text in enumerate(map(str, context)):
-        pieces = regex.findall(WORD, text)
-        for word, (_, span) in zip(pieces, tokenizer.words(text, WORD), strict=True):
+        pieces = regex.findall(TOKEN, text)
+        for word, (_, span) in zip(pieces, tokenizer.words(text, TOKEN), strict=True):
             last = start + span.stop - 1  # A sign may lie inside the token before it.
             located.append(_Located(word, part, min(start + span.start, last), last))
         start += len(tokenizer.encode(text)) + len(tokenizer.separator)
@@ -121,7 +128,7 @@ def mention(tokenizer: Tokenizer, name: str, context: Context) -> tuple[int, int
     """
     words = _locate(tokenizer, context)[::-1]
     ours = [word.text.strip().lower() for word in words]
-    theirs = [word.strip().lower() for word in regex.findall(WORD, name)[::-1]]
+    theirs = [word.strip().lower() for word in regex.findall(TOKEN, name)[::-1]]
     i, _, size = SequenceMatcher(None, ours, theirs, autojunk=False).find_longest_match()
     return (words[i + size - 1].first, words[i].last) if size else (0, 0)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 from icap import devices
@@ -12,28 +13,47 @@ from icap.report import (
     compare,
     comparison_page,
     failures,
+    probing,
     results,
     run_page,
     sharing,
     without_run,
 )
+from icap.report.pooling import Group, Scored
 from icap.report.reasoner import Reasoner
-from icap.report.results import scored
+from icap.report.scoring import Output
 from icap.report.sides import sides_of
 from icap.runs import source
 from icap.runs.folder import Run
 from icap.runs.job import Job
+from icap.runs.values import flag
+
+# A command has to fit one of these lines. "RUN …" is any number of runs, and "RUN RUN …" several.
+_DATA = "--dataset [--split] [--seed] [--sizes] [--template]"
+_FORMS = f"""RUN … [--against] [--by-hops] [--json]
+RUN --report [--row] [--by-hops]
+RUN --errors [--row] [--json]
+RUN --probe [--row] [--by-hops] [--json]
+RUN --ask [--row] [--only-taught] [--json]
+RUN --ask-file [--row] [--only-taught] [--json]
+RUN RUN … --compare [--by-hops] [--json]
+RUN RUN … --compare --report [--row] [--by-hops]
+--predictions {_DATA} [--by-hops] [--json]
+--predictions {_DATA} --report [--by-hops]
+--predictions {_DATA} --errors [--json]
+--overlap {_DATA} [--json]""".splitlines()
+_ALWAYS_ALLOWED = ("runs", "device", "dtype", "data_dir")
 
 
 def summarise(job: Job, as_json: bool) -> None:
     """Save a run's results, and print them after one of its chains."""
     run = job.run
     if run.machine.rank == 0:
-        scored_run = scored(run)
-        result = results.results(scored_run)
+        group = Group([Scored(run)])
+        result = results.results(group)
         if not (run.path / "results.json").exists():  # Any new work has deleted it.
             write_json(run.path / "results.json", result)
-        table = results.worked_example(scored_run) + results.table(result)
+        table = results.worked_example(group.runs[0]) + results.table(group, result)
         print(json.dumps(result) if as_json else printable(table))
 
 
@@ -45,66 +65,67 @@ def open_on_device(path: str | Path, device: str | None, dtype: str | None) -> R
     return run
 
 
-def carry_out(args: argparse.Namespace) -> None:
+def carry_out(parser: argparse.ArgumentParser, argv: list[str] | None) -> None:
     with explained(out_of_memory="Close other programs, or choose a --device with more memory."):
+        args = parser.parse_args(argv)
+        _require_a_form(parser, args)
         source.require_fresh()
-        print(printable(_write_report(args) if args.report else _text(args)))
+        if args.report:
+            sharing.require_free(args.report)
+            _report(args).write(args.report)
+            text = f"Wrote {args.report}"
+        elif args.ask is not None or args.ask_file:
+            questions = read_lines(args.ask_file) if args.ask_file else {"--ask": args.ask}
+            run = open_on_device(args.runs[0], args.device, args.dtype)
+            text = Reasoner(run, args.row, args.only_taught).reply_to(questions, args.json)
+        else:
+            output = _output(args)
+            text = (
+                json.dumps(output.json) if args.json else "\n\n".join(filter(None, output.blocks))
+            )
+        print(printable(text))
 
 
-def _text(args: argparse.Namespace) -> str:
+def _output(args: argparse.Namespace) -> Output:
     if args.overlap:
         return without_run.overlap(args)
     if args.predictions:
-        return without_run.score_file(args)
-    if args.ask is not None or args.ask_file:
-        questions = read_lines(args.ask_file) if args.ask_file else {"--ask": args.ask}
-        run = open_on_device(args.runs[0], args.device, args.dtype)
-        return Reasoner(run, args.row, args.only_taught).reply_to(questions, args.json)
+        file = without_run.PredictionsFile(args)
+        return file.errors() if args.errors else file.output(args.by_hops)
     if args.compare:  # A comparison lists the edited files itself, so it needs no warning.
-        sides = sides_of([scored(Run.open(path)) for path in args.runs])
-        return compare.as_json(sides) if args.json else compare.as_text(sides)
-
-    runs = [scored(open_on_device(path, "cpu", None)) for path in args.runs]
-    if args.errors:
-        run = runs[0].run
-        row = results.showcase(run, args.row)
-        counts = failures.counts(failures.of_run(runs[0], row), len(run.gold), run.known())
-        return failures.report({"row": row} | counts, args.json)
-    return averaging.averaged(runs, args.against, args.json)
-
-
-def _write_report(args: argparse.Namespace) -> str:
-    sharing.require_suffix(args.report)
-    if args.compare:
-        sides = sides_of([scored(Run.open(path)) for path in args.runs])
-        report = comparison_page.report(sides, args.row)
-    else:
+        return compare.output(sides_of([Scored(Run.open(p)) for p in args.runs]), args.by_hops)
+    if args.probe:
         run = open_on_device(args.runs[0], args.device, args.dtype)
-        report = run_page.report(scored(run), args.row)
-    report.write(args.report)
-    return f"Wrote {args.report}"
+        return probing.report(run, args.row, args.by_hops)
+    group = averaging.group_of([Scored(open_on_device(path, "cpu", None)) for path in args.runs])
+    if args.errors:
+        row = results.showcase(group.run, args.row, list(group.scores))
+        return failures.output(failures.of_run(group.runs[0], row)[1], group.cautions)
+    return averaging.averaged(group, args.against, args.by_hops)
 
 
-def clash_of(args: argparse.Namespace) -> str:
-    """Say what is wrong with flags that do not go together. The result is empty if they do."""
-    on_data = bool(args.predictions or args.overlap)
-    asks = args.ask is not None or args.ask_file
-    if on_data == bool(args.runs) or on_data != bool(args.dataset):
-        return "give either run folders, or --dataset with --predictions or --overlap"
-    if args.runs and (args.split != "test" or args.seed or any(args.sizes) or args.template):
-        return "a run is scored on its own test split, so it takes no flag about the data"
-    if args.compare and (len(args.runs) < 2 or asks or args.against):
-        return "--compare takes two or more run folders, and --json or --report"
-    if args.errors and (asks or args.compare or args.report or args.against or args.overlap):
-        return "--errors takes one run folder or --predictions. A run's --report shows them too."
-    if (asks or args.errors or (args.report and not args.compare)) and len(args.runs) > 1:
-        return "--ask, --ask-file, --errors and, without --compare, --report take one run folder"
-    if args.report and args.json:
-        return "--report takes no --json"
-    if args.only_taught and not asks:
-        return (
-            "--only-taught goes with --ask or --ask-file. For rows of scores, give it to train.py."
-        )
-    if args.row and not (args.runs and (asks or args.errors or args.report)):
-        return "--row goes with a run folder, and --ask, --ask-file, --errors or --report"
-    return ""
+def _report(args: argparse.Namespace) -> sharing.Report:
+    if args.predictions:
+        return without_run.PredictionsFile(args).report(args.by_hops)
+    if args.compare:
+        sides = sides_of([Scored(Run.open(path)) for path in args.runs])
+        return comparison_page.report(sides, args.row, args.by_hops)
+    run = open_on_device(args.runs[0], args.device, args.dtype)
+    return run_page.report(Group([Scored(run)]), args.row, args.by_hops)
+
+
+def _require_a_form(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Refuse flags that do not go together, and show the forms that come nearest to them."""
+    names = [name for name in vars(args) if name not in _ALWAYS_ALLOWED]
+    given = {f"--{flag(name)}" for name in names if vars(args)[name] != parser.get_default(name)}
+    shared = {}
+    for form in _FORMS:
+        allowed = set(re.findall(r"--[\w-]+", form))
+        needed = set(re.findall(r"(?<!\[)--[\w-]+", form))
+        fewest = form.count("RUN")
+        has_runs = len(args.runs) >= fewest if "…" in form else len(args.runs) == fewest
+        if has_runs and needed <= given <= allowed:
+            return
+        shared[form] = len(given & allowed)
+    nearest = [form for form in _FORMS if shared[form] == max(shared.values())]
+    parser.error("\n  ".join(["the arguments must fit one of these forms:", *nearest]))

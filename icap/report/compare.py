@@ -1,26 +1,31 @@
 """`evaluate.py BASE OTHER … --compare`: what differs from the base, and what that did."""
 
-import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from icap.markdown import Table, markdown
-from icap.report import pooling, results
+from icap.report import pooling, results, scoring
+from icap.report.scoring import Output
 from icap.report.sides import Side, of_methods
 from icap.runs import source, variants
 from icap.runs.folder import Run
-from icap.runs.values import MODEL_ROLES
 
 _MOST_DIFF_LINES = 200
-Naming = Callable[[str | Path], str]  # how to show a path. A shared page hides its folders.
+Naming = Callable[
+    ..., str
+]  # It shows a path, or a value with its flag. A shared page hides folders.
+
+
+def _as_it_is(value: object, flag: str = "") -> str:
+    return str(value)
 
 
 class Section(NamedTuple):
     """All that is said about one side."""
 
     heading: str
-    table: Table
+    tables: list[Table]
+    cautions: list[str]
     notes: list[str]
     diff: list[str]
 
@@ -29,11 +34,11 @@ def spelt(value: object) -> str:
     return " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 
 
-def name_of(side: Side, show: Naming = str) -> str:
+def name_of(side: Side, show: Naming = _as_it_is) -> str:
     return " + ".join(show(scored.run.path) for scored in side.runs)
 
 
-def history(run: Run, show: Naming = str) -> list[str]:
+def history(run: Run, show: Naming = _as_it_is) -> list[str]:
     """Say what a run copied from its base, and what it trained before an edit."""
     sentences = []
     if run.borrowed:
@@ -55,11 +60,10 @@ def _training_in_words(name: str) -> str:
     return {"enhance": "the PLM", "oracle": "the oracle"}.get(name, name)
 
 
-def section(side: Side, show: Naming = str, to_share: bool = False) -> Section:
+def section(side: Side, by_hops: bool, show: Naming = _as_it_is, to_share: bool = False) -> Section:
     changes = []
     for flag, values in side.changed.items():
-        is_a_path = flag.removeprefix("--") in MODEL_ROLES
-        old, new = map(show if is_a_path else spelt, values)
+        old, new = (show(spelt(value), flag) for value in values)
         changes.append(f"{flag} {old} → {new}")
     if side.edits:
         changes.append(f"edited {source.in_words(list(side.edits))}")
@@ -69,31 +73,41 @@ def section(side: Side, show: Naming = str, to_share: bool = False) -> Section:
         changes.append("another PLM")
     heading = f"{name_of(side, show)}: {'; '.join(changes) or 'the same settings and source'}"
     notes = [*_why(side), *_about_rows(side), *history(side.run, show)]
-    return Section(heading, _table(side), notes, _diff(side, to_share))
+    tables = [_table(side, False), _table(side, True)] if by_hops else [_table(side, False)]
+    cautions = [text for text in side.cautions if text not in side.base.cautions]
+    return Section(heading, [t for t in tables if t[1:]], cautions, notes, _diff(side, to_share))
 
 
-def _table(side: Side) -> Table:
-    lines = [["row", "metric", "base", "this", *pooling.HEADINGS]]
+def _table(side: Side, by_hops: bool) -> Table:
+    hops = ["hops"] if by_hops else []
+    lines = [["row", *hops, "metric", "base", "this", *pooling.HEADINGS]]
     for row in side.partners:
         if side.is_equal(row):
             continue
         paired = side.paired[row]
         moved = [metric for metric, d in paired.items() if d["wins"] or d["losses"]]
-        metrics = results.headline(paired)
+        metrics = scoring.headline(paired)
         if not {*metrics} & {*moved}:  # Show what did change, such as the stop accuracy.
             metrics += moved
-        for metric in metrics:
-            figures = [
-                *map("{:.1f}".format, side.both(row, metric)),
-                *pooling.cells(paired[metric]),
-            ]
-            lines.append([side.label(row), results.heading(metric), *figures])
+        for record in side.records(row, by_hops):
+            if record["metric"] in metrics:
+                names = [str(record[key]) for key in ("row", *hops)]
+                both = [f"{record[key]:.1f}" for key in ("base", "this")]
+                lines.append(
+                    [*names, scoring.heading(record["metric"]), *both, *pooling.cells(record)]
+                )
     return lines
 
 
 def _why(side: Side) -> list[str]:
     """Warn of the wrong conclusions that a difference, or the lack of one, invites."""
     notes = []
+    updates = [f"{name} {old:,} → {new:,}" for name, (old, new) in side.updates_changed().items()]
+    if updates:
+        notes.append(
+            "The sides had different numbers of updates, which may explain a difference: "
+            f"{', '.join(updates)}. --NAME-min-steps gives a training more."
+        )
     hardware = side.hardware_changed()
     if hardware:
         notes.append("The base was trained on {}, and this on {}.".format(*hardware))
@@ -124,10 +138,10 @@ def _about_rows(side: Side) -> list[str]:
     moved = [row for row in side.partners if not side.is_equal(row) and row.family != "unprompted"]
     if moved and len(base.runs) + len(side.runs) > 2:
         row = moved[0]
-        for metric in results.headline(side.paired[row])[:1]:
+        for metric in scoring.headline(side.paired[row])[:1]:
             theirs = ", ".join(f"{score:.1f}" for score in base.by_seed(side.partners[row], metric))
             ours = ", ".join(f"{score:.1f}" for score in side.by_seed(row, metric))
-            what = f"{results.heading(metric)} of {side.label(row)}"
+            what = f"{scoring.heading(metric)} of {side.label(row)}"
             notes.append(f"{what} by seed: {theirs} in the base, {ours} here.")
     for each in (base, side):
         copies = [row for row in of_methods(each.scores) if each.distinct[row] != each.runs]
@@ -151,34 +165,39 @@ def _diff(side: Side, to_share: bool) -> list[str]:
     return [*lines[:_MOST_DIFF_LINES], rest]
 
 
-def as_text(sides: list[Side]) -> str:
+def output(sides: list[Side], by_hops: bool) -> Output:
     base, *others = sides
-    blocks = ["\n".join([f"Base: {name_of(base)}", *history(base.run)])]
-    for heading, table, notes, diff in map(section, others):
-        blocks += [heading, "\n".join(diff), markdown(table) if table[1:] else "", "\n".join(notes)]
-    return "\n\n".join(filter(None, [*blocks, pooling.NOTE]))
+    blocks = ["\n".join([f"Base: {name_of(base)}", *base.cautions, *history(base.run)])]
+    if by_hops:
+        blocks.append(markdown(scoring.table_by_hops(base.scores)))
+    for side in others:
+        heading, tables, cautions, notes, diff = section(side, by_hops)
+        blocks += [heading, "\n".join(diff), *map(markdown, tables), "\n".join(cautions + notes)]
+    records = [_described(side, by_hops) | _differences(side) for side in others]
+    result = {"base": str(base.run.path), **_described(base, by_hops), "others": records}
+    return Output(result, [*blocks, pooling.NOTE])
 
 
-def as_json(sides: list[Side]) -> str:
-    """docs/formats.md lists the keys."""
+def _described(side: Side, by_hops: bool) -> dict[str, Any]:
+    """Return the keys that the base has too. docs/formats.md lists all of them."""
+    optional = {
+        "pooled": len(side.runs) > 1 and [str(scored.run.path) for scored in side.runs],
+        "cautions": side.cautions,
+        "by_hops": by_hops and scoring.means_by_hops(side.scores),
+    }
+    return {key: value for key, value in optional.items() if value}
 
-    def pooled(side: Side) -> dict[str, Any]:
-        return {"pooled": [str(each.run.path) for each in side.runs]} if side.runs[1:] else {}
 
-    base, *others = sides
-    records = [
-        pooled(side)
-        | {
-            "path": str(side.run.path),
-            "changed": side.changed,
-            "code_changed": list(side.edits),
-            "diff": {name: "\n".join(lines) for name, lines in side.diffs().items()},
-            "edit_changed_nothing": _edit_changed_nothing(side),
-            "hardware": side.hardware_changed(),
-            "other_plm": side.plms != base.plms,
-            "predates": side.run.predates(),
-            "rows": {side.label(row): paired for row, paired in side.paired.items()},
-        }
-        for side in others
-    ]
-    return json.dumps({"base": str(base.run.path), **pooled(base), "others": records})
+def _differences(side: Side) -> dict[str, Any]:
+    return {
+        "path": str(side.run.path),
+        "changed": side.changed,
+        "code_changed": list(side.edits),
+        "diff": {name: "\n".join(lines) for name, lines in side.diffs().items()},
+        "edit_changed_nothing": _edit_changed_nothing(side),
+        "hardware": side.hardware_changed(),
+        "updates": side.updates_changed(),
+        "other_plm": side.plms != side.base.plms,
+        "predates": side.run.predates(),
+        "rows": {side.label(row): paired for row, paired in side.paired.items()},
+    }

@@ -1,15 +1,17 @@
 """The report about a comparison."""
 
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from icap.checkpoints import read_log
+from icap.checkpoints import losses_in, read_log
 from icap.errors import UserError
-from icap.report import compare, figures, pooling, results, sharing
-from icap.report.intervals import bounds, percent
-from icap.report.sides import Side
+from icap.report import compare, figures, pooling, sharing
+from icap.report.sides import Side, of_methods
 from icap.rows import Row
+
+_LIMITS = ("--train-hops", "--train-questions", "--max-steps")  # For these, 0 means no limit.
 
 
 class Plotted(NamedTuple):
@@ -18,20 +20,19 @@ class Plotted(NamedTuple):
     label: str
 
 
-def report(sides: list[Side], wanted: str | None = None) -> sharing.Report:
+def report(sides: list[Side], wanted: str | None = None, by_hops: bool = False) -> sharing.Report:
     base, *others = sides
     show = _naming(sides)
     flag = _varied_flag(sides)
-    plotted = _plotted(sides, _rows_to_plot(sides, wanted), flag, show)
-    panels = _panels(plotted, flag)
-
-    keys = ["difference", "low", "high", "wins", "losses"]
-    table: list[list[Any]] = [["run", "row", "metric", "base", "this", *keys]]
-    for side in others:
+    panels = _panels(_plotted(_rows_to_plot(sides, wanted), flag, show), flag, by_hops)
+    sections = [compare.section(side, by_hops, show, to_share=True) for side in others]
+    records = []
+    cautions = list(base.cautions)
+    for side, section in zip(others, sections, strict=True):
+        name = compare.name_of(side, show)
+        cautions += [f"{name}: {text}" for text in section.cautions]
         for row in side.partners:
-            for metric, paired in side.paired[row].items():
-                names = [compare.name_of(side, show), side.label(row), metric]
-                table.append([*names, *side.both(row, metric), *(paired[key] for key in keys)])
+            records += [{"run": name} | record for record in side.records(row, by_hops)]
 
     def page() -> str:
         return sharing.render(
@@ -40,10 +41,11 @@ def report(sides: list[Side], wanted: str | None = None) -> sharing.Report:
             panels=panels,
             base=compare.name_of(base, show),
             notes=[*compare.history(base.run, show), pooling.NOTE],
-            sections=[compare.section(side, show, to_share=True) for side in others],
+            cautions=base.cautions,
+            sections=sections,
         )
 
-    return sharing.Report(page, panels, table)
+    return sharing.Report(page, panels, records, cautions)
 
 
 def _naming(sides: list[Side]) -> compare.Naming:
@@ -52,35 +54,36 @@ def _naming(sides: list[Side]) -> compare.Naming:
     last_part = partial(sharing.last_part, hub_names={name for r in runs for name in r.revisions})
     paths = list(dict.fromkeys(run.path for run in runs))
 
-    def show(path: str | Path) -> str:
+    def show(path: str | Path, flag: str = "") -> str:
         namesakes = [other for other in paths if last_part(other) == last_part(path)]
         if Path(path) in namesakes and len(namesakes) > 1:
             return f"{last_part(path)} ({namesakes.index(Path(path)) + 1})"
-        return last_part(path)
+        return last_part(path, flag)
 
     return show
 
 
-def _rows_to_plot(sides: list[Side], wanted: str | None) -> list[Row]:
-    """Choose a row for each side: `wanted`, or else the one that has the most to show."""
-    others = sides[1:]
-    choices = {row for side in others for pair in side.partners.items() for row in pair}
-    if not all(side.partners for side in others) or (wanted and wanted not in choices):
-        raise UserError(f"--row must be one that the runs share: {', '.join(sorted(choices))}")
+def _rows_to_plot(sides: list[Side], wanted: str | None) -> dict[Side, Row]:
+    """Choose one row of the base, and for each other side the row that is paired with that one."""
+    base, *others = sides
+    names = {row for side in others for pair in side.partners.items() for row in pair}
+    if not names or (wanted and wanted not in names):
+        raise UserError(f"--row must be one that the runs share: {', '.join(sorted(names))}")
 
-    def interest(side: Side, row: Row) -> tuple[bool, ...]:
-        partner = side.partners[row]
-        is_new = row != partner
-        return (
-            row == wanted,
-            partner == wanted,
-            is_new,
-            not side.is_equal(row),
-            row.family != "unprompted",
-        )
+    def rows_for(partner: Row) -> dict[Side, Row]:
+        rows = {base: partner}
+        for side in others:
+            paired = [row for row in side.partners if side.partners[row] == partner]
+            if paired:  # A method that the base lacks has more to show.
+                rows[side] = max(paired, key=lambda row: (row == wanted, row != partner))
+        return rows
 
-    rows = [max(side.partners, key=partial(interest, side)) for side in others]
-    return [others[0].partners[rows[0]], *rows]
+    def interest(rows: dict[Side, Row]) -> tuple[int, ...]:
+        is_method = bool(of_methods(rows.values())) and len(rows) > 1
+        has_moved = not all(side.is_equal(row) for side, row in rows.items())
+        return wanted in rows.values(), is_method, len(rows), len({*rows.values()}), has_moved
+
+    return max(map(rows_for, base.scores), key=interest)
 
 
 def _varied_flag(sides: list[Side]) -> str:
@@ -90,46 +93,46 @@ def _varied_flag(sides: list[Side]) -> str:
     if len(flags) != 1 or any(side.edits for side in sides):
         return ""
     (flag,) = flags
-    return flag if flag.startswith("--") and flag != "--method" else ""
+    tells_them_apart = len({_value(side, flag) for side in sides}) == len(sides)
+    return flag if flag.startswith("--") and tells_them_apart else ""
 
 
-def _plotted(sides: list[Side], rows: list[Row], flag: str, show: compare.Naming) -> list[Plotted]:
+def _value(side: Side, flag: str) -> Any:
+    value = side.run.values().get(flag.removeprefix("--"))
+    return math.inf if flag in _LIMITS and not value else value
+
+
+def _plotted(rows: dict[Side, Row], flag: str, show: compare.Naming) -> list[Plotted]:
     """Label the sides by the flag's value, in its order. With no flag, label them by folder."""
-    pairs = list(zip(sides, rows, strict=True))
+    pairs = list(rows.items())
     if flag:
-        value = {side: side.run.values().get(flag.removeprefix("--")) for side in sides}
+        value = {side: _value(side, flag) for side in rows}
         pairs.sort(key=lambda pair: (value[pair[0]] is not None, value[pair[0]]))
     plotted = []
     for side, row in pairs:
-        label = show(compare.spelt(value[side]) if flag else side.run.path)
+        label = show(compare.spelt(value[side]) if flag else side.run.path, flag)
+        if flag and value[side] == math.inf:
+            label = "all"
         if len(side.runs) > 1 and not flag:
             label += f" and {len(side.runs) - 1} more"
-        if len(set(rows)) > 1:
+        if len(set(rows.values())) > 1:
             label += f" ({row})"
         plotted.append(Plotted(side, row, label))
     return plotted
 
 
-def _panels(plotted: list[Plotted], flag: str) -> list[figures.Panel]:
+def _panels(plotted: list[Plotted], flag: str, by_hops: bool) -> list[figures.Panel]:
     rows = " and ".join(dict.fromkeys(row for _, row, _ in plotted))
-    shared = set.intersection(*(set(side.scores[row]) for side, row, _ in plotted))
-    panels: list[figures.Panel] = []
-    for metric in results.headline(shared):
-        dots = []
-        for colour, (side, row, label) in enumerate(plotted):
-            scores = side.by_question(row, metric)
-            seeds = side.by_seed(row, metric)
-            dots.append(figures.Dot(label, percent(scores), bounds(scores), seeds, colour))
-        name = results.heading(metric)
-        panels.append(figures.ScorePanel(f"{name} of {rows}", name, dots, flag))
+    series = [(label, side.seeds[row], colour) for colour, (side, row, label) in enumerate(plotted)]
+    panels = figures.score_panels(series, f"of {rows}", by_hops, flag)
 
-    curves = []
-    for colour, (side, row, label) in enumerate(plotted):
-        for scored in side.distinct[row]:
-            log = read_log(scored.run.path)
-            curves.append(
-                figures.curve(log, row.training, "loss", f"{flag} {label}".strip(), colour)
-            )
-    if any(curve.points for curve in curves):
-        panels.append(figures.LossPanel(f"Training loss of {rows}", curves))
+    # A training loss that falls while the valid loss rises shows overfitting.
+    for title, key in {"Training loss": "loss", "Valid loss": "valid_loss"}.items():
+        curves = []
+        for colour, (side, row, label) in enumerate(plotted):
+            for scored in side.distinct[row]:
+                losses = losses_in(read_log(scored.run.path), row.training, key)
+                curves.append(figures.Curve(f"{flag} {label}".strip(), losses, colour))
+        if any(curve.losses for curve in curves):
+            panels.append(figures.LossPanel(f"{title} of {rows}", curves))
     return panels

@@ -4,7 +4,6 @@ A chain fails if it lacks some of its evidence, as Evi.R* counts that. Plain sen
 Evi.R*, so there `exact` decides. A chain is counted once, by the first gold fact that it lacks.
 """
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,7 +12,8 @@ from typing import Any, NamedTuple
 import evaluate
 from data import Example, Prediction, Template, Triple
 from icap.markdown import Table, markdown
-from icap.report.results import Scored
+from icap.report.pooling import Scored
+from icap.report.scoring import Output
 from icap.rows import Row
 from icap.text import look
 
@@ -32,6 +32,7 @@ class Miss(NamedTuple):
     fact: str
     relation: str  # This is empty for a plain sentence.
     cause: str
+    is_short: bool  # whether the recalled chain has fewer facts than the gold one
 
 
 def find(
@@ -49,11 +50,11 @@ def find(
         j = hits.index(False)
         fact = example.facts[j]
         triple = triple_of.get(fact)
-        if triple:
-            recalled = (template.parse(text, relations) for text in prediction["recalled"])
-            misses.append(Miss(i, j + 1, fact, triple.relation, _cause(triple, recalled)))
-        else:
-            misses.append(Miss(i, j + 1, fact, "", "sentence"))
+        recalled = (template.parse(text, relations) for text in prediction["recalled"])
+        relation = triple.relation if triple else ""
+        cause = _cause(triple, recalled) if triple else "sentence"
+        is_short = len(prediction["recalled"]) < len(example.facts)
+        misses.append(Miss(i, j + 1, fact, relation, cause, is_short))
     return misses
 
 
@@ -78,10 +79,11 @@ def _cause(gold: Triple, recalled: Iterable[Triple | None]) -> str:
     return "object"
 
 
-def of_run(scored: Scored, row: Row) -> list[Miss]:
+def of_run(scored: Scored, row: Row) -> tuple[list[Miss], Counts]:
     run = scored.run
     template = Template(run.settings.template)
-    return find(run.gold, scored.predictions[row], template, run.relations)
+    misses = find(run.gold, scored.predictions[row], template, run.relations)
+    return misses, {"row": row} | counts(misses, len(run.gold), run.known())
 
 
 def counts(misses: list[Miss], questions: int, known: dict[str, bool] | None = None) -> Counts:
@@ -96,6 +98,7 @@ def counts(misses: list[Miss], questions: int, known: dict[str, bool] | None = N
     hops = sorted({miss.hop for miss in misses})
     relations = Counter(miss.relation for miss in misses if miss.relation).most_common()
     result: Counts = {"n": questions, "failed": len(misses), "causes": by_cause(misses)}
+    result["too_short"] = sum(miss.is_short for miss in misses)
     result["by_hop"] = {str(hop): by_cause(m for m in misses if m.hop == hop) for hop in hops}
     result["by_relation"] = {
         r: by_cause(m for m in misses if m.relation == r) for r, _ in relations
@@ -106,6 +109,7 @@ def counts(misses: list[Miss], questions: int, known: dict[str, bool] | None = N
 
 
 def summary(result: Counts) -> str:
+    """Say what was counted. The counts do not show which part is to blame, so this names none."""
     text = f"{result['failed']} of {result['n']} chains"
     if "row" in result:
         text += f" of {result['row']}"
@@ -115,7 +119,9 @@ def summary(result: Counts) -> str:
         if result.get("not_known"):
             text += f" In {result['not_known']}, the PLM cannot complete that fact's cloze either."
         elif "not_known" in result:
-            text += " The PLM knows all of those facts, so it is the prompts that failed."
+            text += " The PLM can complete the cloze of each such fact."
+        if result["too_short"]:
+            text += f" {result['too_short']} of the chains ended with fewer facts than they need."
     return text
 
 
@@ -132,7 +138,7 @@ def tables(result: Counts) -> list[Table]:
     return [by_hop, table("relation", result["by_relation"])] if result["by_relation"] else [by_hop]
 
 
-def report(result: Counts, as_json: bool) -> str:
-    if as_json:
-        return json.dumps(result)
-    return "\n\n".join([summary(result), *map(markdown, tables(result))])
+def output(result: Counts, cautions: list[str]) -> Output:
+    printed = Output(result, [summary(result), *map(markdown, tables(result))])
+    printed.add_cautions(cautions)
+    return printed

@@ -2,16 +2,20 @@
 
 import io
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import textwrap
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from icap.checkpoints import Entry
-from icap.files import atomic
+from icap.errors import warn
+from icap.report import scoring
+from icap.text import counted
 
 _WIDTH = 4.0  # inches for each panel
+_LINE = 0.19  # inches for each line of a legend or of a caution
+_FONT = "DejaVu Sans"  # matplotlib brings this one along.
 _STYLE: Any = {
     "font.size": 10,
     "axes.spines.top": False,
@@ -19,9 +23,17 @@ _STYLE: Any = {
     "text.parse_math": False,  # A "$" in a run's name stays a "$".
     "text.usetex": False,
     "svg.fonttype": "none",  # Text stays text, so it can be searched and selected.
-    "svg.hashsalt": "icap",  # The same report gives the same bytes.
+    "svg.hashsalt": "icap",
     "pdf.fonttype": 42,
 }
+# With no date in it, the same report gives the same bytes. `sharing.py` knows ours by this name.
+_METADATA: Any = {
+    "png": {"Software": "icap"},
+    "pdf": {"Creator": "icap", "CreationDate": None},
+    "svg": {"Creator": "icap", "Date": None},
+    "inline": dict.fromkeys(["Creator", "Date", "Format", "Type"]),
+}
+Escapes = dict[int, str]  # for `str.translate`: how to write the characters that no font has
 
 
 class Dot(NamedTuple):
@@ -34,13 +46,19 @@ class Dot(NamedTuple):
 
 class Curve(NamedTuple):
     label: str
-    points: list[tuple[int, float]]  # Each point is a step and a loss.
+    losses: dict[int, float]  # by step
     colour: int
 
 
-def curve(log: list[Entry], training: str, key: str, label: str, colour: int) -> Curve:
-    entries = [entry for entry in log if entry["training"] == training and key in entry]
-    return Curve(label, [(entry["step"], entry[key]) for entry in entries], colour)
+def _look(colour: int, drawn: Sequence[Dot | Curve]) -> dict[str, Any]:
+    """Give each number a colour of its own. Beyond ten, neighbours also differ in their dashes."""
+    from matplotlib import colormaps
+
+    count = 1 + max(each.colour for each in drawn)
+    if count <= 10:
+        return {"color": f"C{colour}", "linestyle": "-"}
+    shade = colormaps["turbo"].resampled(count)(colour)
+    return {"color": shade, "linestyle": ("-", "--", ":")[colour % 3]}
 
 
 @dataclass
@@ -56,9 +74,9 @@ class ScorePanel:
     def height(self) -> float:
         return max(1.2 + 0.3 * len(self.dots), 2.4)
 
-    def draw(self, axes: Any) -> None:
+    def draw(self, axes: Any, escapes: Escapes) -> None:
         for y, dot in enumerate(self.dots):
-            colour = f"C{dot.colour % 10}"
+            colour = _look(dot.colour, self.dots)["color"]
             axes.hlines(y, *dot.ends, color=colour)
             axes.plot(dot.mean, y, "o", color=colour, clip_on=False)
             place = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
@@ -66,74 +84,131 @@ class ScorePanel:
             if len(dot.seeds) > 1:
                 under = [y + 0.2] * len(dot.seeds)
                 axes.plot(dot.seeds, under, "o", color=colour, fillstyle="none", markersize=4)
-        axes.set_yticks(range(len(self.dots)), [dot.label for dot in self.dots])
+        axes.set_yticks(range(len(self.dots)), [dot.label.translate(escapes) for dot in self.dots])
         axes.set_ylim(len(self.dots) - 0.4, -0.7)
         low, high = axes.get_xlim()
         axes.set_xlim(max(low, -3), min(high, 103))
-        axes.set(title=self.title, xlabel=f"{self.metric} (%), with its 95% interval")
-        axes.set_ylabel(self.axis)
+        axes.set(xlabel=f"{self.metric} (%), with its 95% interval", ylabel=self.axis)
         axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10])
         axes.grid(axis="x", alpha=0.3)
 
 
 @dataclass
 class LossPanel:
-    """Losses by step, on a logarithmic axis."""
+    """Losses by step. The axis is logarithmic, unless a loss is negative."""
 
     title: str
     curves: list[Curve]
     height: float = 2.8
 
-    def draw(self, axes: Any) -> None:
+    def draw(self, axes: Any, escapes: Escapes) -> None:
         from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-        line_of = {}  # The seeds of a side share a label, which the legend shows once.
-        for label, points, colour in self.curves:
-            if points:
-                steps = [step for step, _ in points]
-                losses = [max(loss, 1e-6) for _, loss in points]  # A loss can round to zero.
-                marker = "." if len(points) < 20 else ""
-                (line_of[label],) = axes.plot(steps, losses, f"C{colour % 10}{marker}-", lw=1)
-        axes.set(title=self.title, xlabel="step", ylabel="loss", yscale="log")
-        low, high = axes.get_ylim()
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(NullFormatter())
+        for label, losses, colour in self.curves:
+            if losses:
+                heights = [loss or 1e-6 for loss in losses.values()]  # A loss can round to zero.
+                look = _look(colour, self.curves) | {"marker": "." if len(losses) < 20 else ""}
+                axes.plot(list(losses), heights, label=label.translate(escapes), lw=1, **look)
+        if not any(loss < 0 for curve in self.curves for loss in curve.losses.values()):
+            axes.set_yscale("log")
+            low, high = axes.get_ylim()
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.set(xlabel="step", ylabel="loss")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.grid(alpha=0.3)
-        axes.legend(line_of.values(), line_of.keys(), fontsize=8, frameon=False)
 
 
 Panel = ScorePanel | LossPanel
+Series = tuple[str, list[scoring.Scores], int]  # a label, each seed's scores, and a colour
 
 
-@contextmanager
-def _drawn(panels: list[Panel]) -> Iterator[Any]:
-    """Yield a figure with up to three panels in a row, or four in a square."""
+def score_panels(series: list[Series], of: str, by_hops: bool, axis: str = "") -> list[Panel]:
+    """Return a panel for each main metric or, by hops, the first metric's for each length."""
+    metrics = scoring.headline({metric for _, seeds, _ in series for metric in seeds[0]})
+    panels: dict[tuple[str, int | None], ScorePanel] = {}
+    for metric in metrics[:1] if by_hops else metrics:
+        name = scoring.heading(metric)
+        for label, seeds, colour in series:
+            for hops, scores in scoring.parts(scoring.pooled(seeds), by_hops).items():
+                if metric not in scores:
+                    continue
+                title = f"{name} {of}, {counted(hops, 'hop')}" if hops else f"{name} {of}"
+                each = [scoring.means(scoring.parts(seed, by_hops)[hops])[metric] for seed in seeds]
+                mean = scoring.means(scores)[metric]
+                dot = Dot(label, mean, scoring.ends(scores)[metric], each, colour)
+                panels.setdefault((metric, hops), ScorePanel(title, name, [], axis)).dots.append(
+                    dot
+                )
+    return list(panels.values())
+
+
+def _fonts_for(text: str) -> tuple[list[str], set[int]]:
+    """Return the installed fonts that the text needs, and the characters that none of them has."""
+    from matplotlib import font_manager
+
+    usual = font_manager.get_font(font_manager.findfont(_FONT))
+    lacking = set(map(ord, text)) - usual.get_charmap().keys()
+    families = [_FONT]
+    for path in sorted(font_manager.findSystemFonts()) if lacking else []:
+        with suppress(RuntimeError, OSError):  # matplotlib cannot read every font.
+            font = font_manager.get_font(path)
+            # A Mac's LastResort has every character, but each of them is a box.
+            if lacking & font.get_charmap().keys() and "Resort" not in font.family_name:
+                font_manager.fontManager.addfont(path)
+                families.append(font.family_name)
+                lacking -= font.get_charmap().keys()
+    return families, lacking
+
+
+def drawn(panels: list[Panel], kind: str, cautions: Sequence[str] = ()) -> bytes:
+    """Return the content of a "png", "pdf" or "svg" file. An "inline" figure is an SVG too."""
     from matplotlib import rc_context
+
+    families, lacking = _fonts_for(f"{panels}{cautions}")
+    is_svg = kind in ("svg", "inline")  # Whoever views an SVG draws its text, with their own fonts.
+    escapes = {} if is_svg else {code: ascii(chr(code))[1:-1] for code in lacking}
+    if escapes:
+        some = "".join(map(chr, sorted(escapes)[:10]))
+        warn(f"no font here has {some}, so the figure gives their codes. An .svg file shows them.")
+    content = io.BytesIO()
+    with rc_context(_STYLE | {"font.family": [*families, "sans-serif"]}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        figure = _figure(panels, cautions, escapes)
+        figure.savefig(content, format="svg" if is_svg else kind, dpi=200, metadata=_METADATA[kind])
+    return content.getvalue()
+
+
+def _figure(panels: list[Panel], cautions: Sequence[str], escapes: Escapes) -> Any:
+    """Lay out up to three panels in a row. The cautions stand above them, and the legend below."""
     from matplotlib.figure import Figure
 
-    rows = 1 if len(panels) < 4 else 2
+    rows = math.ceil(len(panels) / 3)
     columns = math.ceil(len(panels) / rows)
-    size = (_WIDTH * columns, max(panel.height for panel in panels) * rows)
-    with rc_context(_STYLE):
-        figure = Figure(size, layout="constrained")
-        for number, panel in enumerate(panels, 1):
-            panel.draw(figure.add_subplot(rows, columns, number))
-        yield figure
+    figure = Figure(layout="constrained")
+    line_of: dict[Any, Any] = {}  # The seeds of a side share a label, so it comes once.
+    for number, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, number, title=panel.title.translate(escapes))
+        panel.draw(axes, escapes)
+        if isinstance(panel, LossPanel):
+            line_of |= {line.get_label(): line for line in axes.lines}
+
+    characters = 55 * columns  # About this many fit across the figure.
+    lines = [
+        line for text in cautions for line in textwrap.wrap(text.translate(escapes), characters)
+    ]
+    if lines:
+        figure.suptitle("\n".join(lines), fontsize=8, color="firebrick")
+    across = max(characters // (8 + max(map(len, line_of), default=0)), 1)
+    if line_of:
+        look: Any = {"ncols": across, "fontsize": 8, "frameon": False}
+        figure.legend(list(line_of.values()), list(line_of), loc="outside lower center", **look)
+    margins = _LINE * (len(lines) + math.ceil(len(line_of) / across))
+    figure.set_size_inches(_WIDTH * columns, max(panel.height for panel in panels) * rows + margins)
+    return figure
 
 
 def inline(panel: Panel) -> str:
     """Return a panel as an <svg> element. matplotlib escapes its text."""
-    text = io.StringIO()
-    with _drawn([panel]) as figure:
-        figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        )
-    return "<svg" + text.getvalue().partition("<svg")[2]
-
-
-def save(panels: list[Panel], path: Path) -> None:
-    """Write a .png, .pdf or .svg file."""
-    with _drawn(panels) as figure, atomic(path) as partial:
-        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=200)
+    return "<svg" + drawn([panel], "inline").decode().partition("<svg")[2]

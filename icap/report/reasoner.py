@@ -22,7 +22,7 @@ class Reasoner:
     """The method and the reader of one row of a saved run. It recalls and reads as the run did."""
 
     def __init__(self, run: Run, name: str | None, only_taught: bool = False) -> None:
-        row = showcase(run, name)
+        row = showcase(run, name, run.usable_rows())
         if only_taught and row.kind not in ("", "stopper", "taught"):
             raise UserError("--only-taught holds each step to a taught fact; name an iterative row")
         if only_taught and Row(f"{row}-taught").reader in run.trained:

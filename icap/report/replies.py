@@ -8,6 +8,8 @@ from icap.errors import printable
 from icap.report.steps import Step, details
 from prompter import Chain
 
+_ONLY_AS_TEXT = ("attended", "resembled")
+
 
 def _doubt(step: Step) -> str:
     """Say what is doubtful about a step's fact. The result is empty if nothing is."""
@@ -52,7 +54,7 @@ class Reply:
             record["citation"] = self.citation
         if self.doubts:
             record["doubts"] = self.doubts
-        record["steps"] = [{k: v for k, v in s.items() if k != "attended"} for s in self.steps]
+        record["steps"] = [{k: s[k] for k in s if k not in _ONLY_AS_TEXT} for s in self.steps]
         return json.dumps(record)
 
     def __str__(self) -> str:

@@ -1,59 +1,20 @@
-"""A run's scores, and their table."""
+"""The results of one run, or the mean of several: as JSON, and as a table with its notes."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from statistics import mean, stdev
 from typing import Any
 
-import evaluate
-from data import Prediction
-from evaluate import HEADINGS, Scores, by_metric, means
+from evaluate import percent
 from icap.errors import UserError
 from icap.markdown import Table, markdown
-from icap.report.intervals import bounds, margin, percent, with_bounds
+from icap.report import scoring
+from icap.report.intervals import half_width
+from icap.report.pooling import Group, Scored
 from icap.rows import Row
 from icap.runs import source
 from icap.runs.folder import Run
+from icap.text import counted
 
 Results = dict[str, Any]  # docs/formats.md lists the keys.
-
-
-@dataclass(eq=False)
-class Scored:
-    """A run with each row's test predictions, and their scores."""
-
-    run: Run
-    predictions: dict[Row, list[Prediction]]
-    scores: dict[Row, Scores]
-    _fingerprints: dict[str, str] = field(default_factory=dict)
-
-    def fingerprint(self, training: str) -> str:
-        if training not in self._fingerprints:  # A file of weights can have gigabytes.
-            self._fingerprints[training] = self.run.fingerprint(training)
-        return self._fingerprints[training]
-
-
-def scored(run: Run) -> Scored:
-    """Score each row's stored predictions, question by question."""
-    predictions = {row: run.predictions(row) for row in run.rows()}
-    scores = {}
-    for row in predictions:
-        if row.kind == "stopper":  # An older format does not say which chains ran out of steps.
-            predictions[row] = [{"stopped": True} | prediction for prediction in predictions[row]]
-        scores[row] = list(map(evaluate.score_one, run.gold, predictions[row]))
-        if not row.recalls:  # This row was given its chains, so only its answers count.
-            scores[row] = [{m: s[m] for m in ("em", "f1") if m in s} for s in scores[row]]
-    return Scored(run, predictions, scores)
-
-
-def heading(metric: str) -> str:
-    """A metric that a user has added to `score_one` is headed by its key."""
-    return HEADINGS.get(metric, metric)
-
-
-def headline(available: Collection[str]) -> list[str]:
-    """Choose the main metrics: those for recall, and one for the answer."""
-    recall = "evi_r_star" if "evi_r_star" in available else "ans_r"
-    return [metric for metric in (recall, "exact", "em") if metric in available]
 
 
 def outdated(run: Run) -> dict[str, list[str]]:
@@ -61,60 +22,69 @@ def outdated(run: Run) -> dict[str, list[str]]:
     return {name: files for name, files in run.predates().items() if name not in run.borrowed}
 
 
-def results(scored: Scored) -> Results:
-    run = scored.run
-    result: Results = {}
-    known = run.known()
-    if known:
-        result["knowledge"] = percent(list(known.values()))
-    if run.settings.extra_questions:
-        result["extra_questions"] = run.settings.extra_questions
-    result["additions"] = run.additions_with(list(scored.scores)) + run.retired
-    older = outdated(run)
-    if older:
-        result["predates"] = older
-    result |= {"rows": {}, "intervals": {}, "bounds": {}, "parameters": {}}
-    for row, scores in scored.scores.items():
-        metrics = by_metric(scores).items()
-        result["rows"][row] = {"n": len(scores)} | means(scores)
-        result["intervals"][row] = {m: margin([*values, 0, 0, 1, 1]) for m, values in metrics}
-        result["bounds"][row] = {m: bounds(values) for m, values in metrics}
+def results(group: Group) -> Results:
+    run = group.run
+    result: Results = {"additions": run.additions_with(list(group.scores)) + run.retired}
+    known = [scored.run.known().values() for scored in group.runs]
+    if all(known):
+        result["knowledge"] = mean(map(percent, known))
+    optional = {
+        "extra_questions": run.settings.extra_questions,
+        "predates": outdated(run),
+        "cautions": group.cautions,
+    }
+    result |= {key: value for key, value in optional.items() if value}
+
+    result |= {"rows": {}, "parameters": {}}
+    spreads: Results = {"bounds": {}, "intervals": {}}
+    if len(group.runs) > 1:
+        spreads = {"runs": len(group.runs), "std": {}, "trainings": {}}
+    for row, scores in group.scores.items():
+        seeds = {metric: group.by_seed(row, metric) for metric in ("n", *scores)}
+        result["rows"][row] = {metric: mean(values) for metric, values in seeds.items()}
         result["parameters"][row] = run.trained.get(row.training, 0)
-    return result
+        if len(group.runs) > 1:
+            spreads["std"][row] = {m: stdev(v) if len(v) > 1 else 0.0 for m, v in seeds.items()}
+            spreads["trainings"][row] = len(group.seeds[row])
+        else:
+            spreads["bounds"][row] = scoring.ends(scores)
+            spreads["intervals"][row] = {m: half_width(v.values()) for m, v in scores.items()}
+    return result | spreads
 
 
-def cells(result: Results) -> Table:
-    rows = result["rows"]
-
-    def figure(row: str, metric: str) -> str:
-        if metric not in rows[row]:
+def cells(group: Group, result: Results) -> Table:
+    def figure(row: Row, metric: str) -> str:
+        if metric not in group.scores[row]:
             return ""
-        if "std" not in result:
-            return with_bounds(rows[row][metric], result["bounds"][row][metric])
-        if result["trainings"][row] == 1:
-            return f"{rows[row][metric]:.1f}"
-        return f"{rows[row][metric]:.1f} ±{result['std'][row][metric]:.1f}"
+        text = f"{result['rows'][row][metric]:.1f}"
+        if "bounds" in result:
+            return "{} ({:.1f}-{:.1f})".format(text, *result["bounds"][row][metric])
+        return f"{text} ±{result['std'][row][metric]:.1f}" if group.seeds[row][1:] else text
 
-    present = [metric for scores in rows.values() for metric in scores]
-    metrics = dict.fromkeys([*(metric for metric in HEADINGS if metric in present), *present])
-    shown = [metric for metric in metrics if metric not in ("n", "stop_accuracy")]
-    lines = [["row", "trained", *map(heading, shown)]]
-    for row in rows:
+    metrics = scoring.in_order(m for scores in group.scores.values() for m in scores)
+    shown = [metric for metric in metrics if metric != "stop_accuracy"]
+    lines = [["row", "trained", *map(scoring.heading, shown)]]
+    for row in group.scores:
         lines.append([row, f"{result['parameters'][row]:,}", *(figure(row, m) for m in shown)])
     return lines
 
 
-def notes(result: Results) -> list[str]:
+def notes(group: Group, result: Results) -> list[str]:
     rows = result["rows"]
+    settings = group.run.settings
     lines = [f"Our additions to the paper: {', '.join(result['additions']) or 'none'}."]
     if "knowledge" in result:
         lines.append(
             f"Knowledge: the PLM completes {result['knowledge']:.1f}% of the facts exactly."
         )
-    if "extra_questions" in result:
+    if settings.extra_questions:
         lines.append(
-            f"The oracle and any pointer had {result['extra_questions']:,} extra questions."
+            f"The oracle and any pointer had {settings.extra_questions:,} extra questions."
         )
+    if settings.train_hops:
+        lines.append(f"No training chain had more than {counted(settings.train_hops, 'fact')}.")
+    if settings.train_questions:
+        lines.append(f"Training had only {counted(settings.train_questions, 'question')}.")
     for row, scores in rows.items():
         if "stop_accuracy" in scores:
             lines.append(f"{row} ends {scores['stop_accuracy']:.1f}% of chains at the gold length.")
@@ -136,28 +106,28 @@ def trained_before(predates: dict[str, list[str]]) -> str:
     return f"Trained before the edit to {source.in_words(files)}: {', '.join(predates)}"
 
 
-def table(result: Results) -> str:
-    body = markdown(cells(result)) if result["rows"] else "No method has recalled anything yet."
-    return "\n".join([body, "", *notes(result)])
-
-
-def showcase(run: Run, wanted: str | None = None) -> Row:
-    """Choose the row to show. By default it is one with a stopper, and `unprompted` comes last."""
-    rows = [row for row in run.rows() if row.recalls]
-    if not rows:
-        raise UserError(f"{run.path} has recalled no chains yet. Run the recall stage first.")
-    if wanted and wanted not in rows:
-        raise UserError(f"{run.path} has no chains for {wanted}. Choose from: {', '.join(rows)}.")
-    return Row(
-        wanted or min(rows, key=lambda row: (row.family == "unprompted", row.kind != "stopper"))
+def table(group: Group, result: Results) -> str:
+    body = (
+        markdown(cells(group, result)) if group.scores else "No method has recalled anything yet."
     )
+    return "\n".join([body, "", *group.cautions, *notes(group, result)])
+
+
+def showcase(run: Run, wanted: str | None, rows: list[Row], kind: str = "stopper") -> Row:
+    """Choose the row to show. By default it is of this kind, and `unprompted` comes last."""
+    rows = [row for row in rows if row.recalls]
+    if not rows:
+        raise UserError(f"{run.path} has no row to show yet. Let its training go on first.")
+    if wanted and wanted not in rows:
+        raise UserError(f"{run.path} has no row {wanted} yet. Choose from: {', '.join(rows)}.")
+    return Row(wanted or min(rows, key=lambda row: (row.family == "unprompted", row.kind != kind)))
 
 
 def worked_example(scored: Scored) -> str:
     """Show the first test question of more than one hop, whether it was answered right or not."""
     if not any(row.recalls for row in scored.scores):
         return ""
-    row = showcase(scored.run)
+    row = showcase(scored.run, None, list(scored.scores))
     pairs = zip(scored.run.gold, scored.predictions[row], strict=True)
     example, prediction = min(pairs, key=lambda pair: len(pair[0].facts) == 1)
     lines = [example.question, *(f"  {i}. {f}" for i, f in enumerate(prediction["recalled"], 1))]

@@ -4,20 +4,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from data import Example
-from evaluate import by_metric, means
+from evaluate import score_one
 from icap.attention import word_attention
-from icap.checkpoints import read_log
-from icap.markdown import Table
-from icap.report import compare, failures, figures, results, sharing
-from icap.report.results import Results, Scored
+from icap.checkpoints import losses_in, read_log
+from icap.report import compare, failures, figures, probing, results, scoring, sharing
+from icap.report.pooling import Group, Scored
 from icap.report.steps import describe_step, details
 from icap.rows import Row
 from icap.runs.values import flat
-from icap.text import counted
-from prompter import ICap
+from prompter import ICap, Method
 
 SAMPLES = 6
 PICTURES = 3
+PROBED = 50  # A probe recalls each chain four times, so the page takes only this many questions.
 
 
 class Marked(NamedTuple):
@@ -27,57 +26,48 @@ class Marked(NamedTuple):
     mark: str  # "hit", "miss", "repeat" or "surplus"
 
 
-def report(scored: Scored, wanted: str | None = None) -> sharing.Report:
-    row = results.showcase(scored.run, wanted)
-    result = results.results(scored)
-    panels = _score_panels(result)
-    table: list[list[Any]] = [["row", "metric", "score", "low", "high", "questions", "trained"]]
-    for name, scores in scored.scores.items():
-        for metric, values in by_metric(scores).items():
-            score = [result["rows"][name][metric], *result["bounds"][name][metric]]
-            table.append([name, metric, *score, len(values), result["parameters"][name]])
-    return sharing.Report(partial(_page, scored, row, result, panels), panels, table)
+def report(group: Group, wanted: str | None = None, by_hops: bool = False) -> sharing.Report:
+    row = results.showcase(group.run, wanted, list(group.scores))
+    series = [(str(name), seeds, 0) for name, seeds in group.seeds.items()]
+    panels = figures.score_panels(series, "by row", by_hops)
+    records = scoring.records(group.scores, by_hops)
+    for record in records:
+        record["trained"] = group.run.trained.get(record["row"].training, 0)
+    return sharing.Report(partial(_page, group, row, panels), panels, records, group.cautions)
 
 
-def _score_panels(result: Results) -> list[figures.Panel]:
-    rows = result["rows"]
-    panels: list[figures.Panel] = []
-    for metric in results.headline({metric for scores in rows.values() for metric in scores}):
-        dots = [
-            figures.Dot(row, scores[metric], result["bounds"][row][metric], [], 0)
-            for row, scores in rows.items()
-            if metric in scores
-        ]
-        name = results.heading(metric)
-        panels.append(figures.ScorePanel(f"{name} by row", name, dots))
-    return panels
-
-
-def _page(scored: Scored, row: Row, result: Results, panels: list[figures.Panel]) -> str:
-    run = scored.run
+def _page(group: Group, row: Row, panels: list[figures.Panel]) -> str:
+    (scored,) = group.runs
+    run = group.run
+    result = results.results(group)
+    method = run.load(row.training)
     show = partial(sharing.last_part, hub_names=run.revisions)
     # Beside each of the row's chains stands that of the best other method.
     others = [r for r in scored.scores if r.recalls and r.family != row.family and not r.kind]
-    others.sort(key=lambda r: (r == "unprompted", -sum(means(scored.scores[r]).values())))
-    misses = failures.of_run(scored, row)
-    counts = failures.counts(misses, len(run.gold), run.known()) | {"row": row}
+    others.sort(key=lambda r: (r == "unprompted", -sum(result["rows"][r].values())))
+    misses, counts = failures.of_run(scored, row)
     return sharing.render(
         "run.html",
         title="icap: {dataset}, {preset} preset, seed {seed}".format(**vars(run.settings)),
         scored=scored,
         taught=run.taught(),
-        scores=results.cells(result),
-        notes=results.notes(result),
+        scores=results.cells(group, result),
+        cautions=group.cautions,
+        notes=results.notes(group, result),
         panels=panels,
-        by_hops=_by_hops(scored),
+        by_hops=scoring.table_by_hops(group.scores),
         commands=[sharing.without_folders(command, run.revisions) for command in run.commands],
         history=compare.history(run, show),
-        settings={key: show(compare.spelt(value)) for key, value in flat(run.settings).items()},
+        settings={
+            k: show(compare.spelt(value), f"--{k}") for k, value in flat(run.settings).items()
+        },
         losses=_loss_panels(scored),
         shown=[row, *others[:1]],
         samples=range(len(run.gold))[:SAMPLES],
         marks=marks,
-        pictures=_pictures(scored, row),
+        score_one=score_one,
+        probe=probing.probe(run, Row(row.training), method, run.gold[:PROBED]),
+        pictures=_pictures(scored, row, method),
         failure_summary=failures.summary(counts),
         failure_tables=failures.tables(counts),
         failed_samples=[miss.question for miss in misses if miss.question >= SAMPLES][:3],
@@ -100,32 +90,22 @@ def marks(example: Example, recalled: list[str]) -> list[Marked]:
     return marked
 
 
-def _by_hops(scored: Scored) -> Table:
-    """Tabulate the main metrics by the length of the gold chain."""
-    hops = [len(example.facts) for example in scored.run.gold]
-    lengths = sorted(set(hops))
-    lines = [["row", "metric", *(f"{counted(n, 'hop')} ({hops.count(n)})" for n in lengths)]]
-    for row, scores in scored.scores.items():
-        each = [means([s for s, h in zip(scores, hops, strict=True) if h == n]) for n in lengths]
-        for metric in results.headline(means(scores)):
-            cells = (f"{mean[metric]:.1f}" if metric in mean else "" for mean in each)
-            lines.append([row, results.heading(metric), *cells])
-    return lines
-
-
 def _loss_panels(scored: Scored) -> list[figures.LossPanel]:
+    """Draw each training's loss beside its valid loss, and then each of its other losses."""
     log = read_log(scored.run.path)
     panels = []
-    for name in dict.fromkeys(entry["training"] for entry in log):
-        train = figures.curve(log, name, "loss", "train", 0)
-        valid = figures.curve(log, name, "valid_loss", "valid", 1)
-        panels.append(figures.LossPanel(name, [train, valid]))
+    for name, key in dict.fromkeys((entry["training"], key) for entry in log for key in entry):
+        train = figures.Curve("train", losses_in(log, name, key), 0)
+        if key == "loss":
+            valid = figures.Curve("valid", losses_in(log, name, "valid_loss"), 1)
+            panels.append(figures.LossPanel(name, [train, valid]))
+        elif key.endswith("_loss") and key != "valid_loss" and any(train.losses.values()):
+            panels.append(figures.LossPanel(f"{name}: {key}", [train]))
     return panels
 
 
-def _pictures(scored: Scored, row: Row) -> dict[str, list[Any]]:
+def _pictures(scored: Scored, row: Row, method: Method) -> dict[str, list[Any]]:
     """For the first few questions of several hops, describe each step of the row's recall."""
-    method = scored.run.load(row.training)
     pictures: dict[str, list[Any]] = {}
     pairs = zip(scored.run.gold, scored.predictions[row], strict=True)
     for example, prediction in sorted(pairs, key=lambda pair: len(pair[0].facts) == 1)[:PICTURES]:

@@ -1,12 +1,12 @@
 """The sides of a comparison. A side is one run, or several that differ only in --train-seed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
+from icap.checkpoints import read_log
 from icap.errors import UserError, warn
-from icap.report import pooling
-from icap.report.intervals import percent
-from icap.report.pooling import Group
-from icap.report.results import Scored
+from icap.report import pooling, scoring
+from icap.report.pooling import Group, Scored
 from icap.rows import Row
 from icap.runs import source
 from icap.runs.values import Differences
@@ -29,21 +29,24 @@ class Side(Group):
     def __init__(self, runs: list[Scored], base: "Side | None" = None) -> None:
         super().__init__(runs)
         self.base = base or self
-        self.seeds = sorted(scored.run.settings.training_seed for scored in runs)
+        self.train_seeds = sorted(scored.run.settings.training_seed for scored in runs)
         self.plms = {scored.fingerprint("enhance") for scored in runs}
 
         self.changed = self._changed_flags()
         self.edits = self.base.run.edits(self.run)
         self.partners = self._partners()
-        self.paired = {row: self.minus(row, self.base, to) for row, to in self.partners.items()}
+        self.paired = {
+            row: scoring.minus(self.scores[row], self.base.scores[partner])
+            for row, partner in self.partners.items()
+        }
 
     def _new_methods(self) -> list[str]:
         return [name for name in _methods(self.scores) if name not in _methods(self.base.scores)]
 
     def _changed_flags(self) -> Differences:
         changed = pooling.changed_flags(self.base.run, self.run)
-        if self.base.seeds != self.seeds:
-            both = (self.base.seeds, self.seeds)
+        if self.base.train_seeds != self.train_seeds:
+            both = (self.base.train_seeds, self.train_seeds)
             changed["--train-seed"] = [seeds if len(seeds) > 1 else seeds[0] for seeds in both]
         if self._new_methods():
             changed["--method"] = [_methods(self.base.scores)[:1], self._new_methods()]
@@ -72,10 +75,27 @@ class Side(Group):
         has_moved = any(d["wins"] or d["losses"] for d in self.paired[row].values())
         return self.partners[row] == row and not has_moved
 
-    def both(self, row: Row, metric: str) -> list[float]:
-        """Return the base's score and this side's."""
-        sides = ((self.base, self.partners[row]), (self, row))
-        return [percent(side.by_question(its_row, metric)) for side, its_row in sides]
+    def records(self, row: Row, by_hops: bool) -> Iterator[dict[str, Any]]:
+        """Yield the base's score, this side's and their difference, for each metric of a row."""
+        of_base = scoring.parts(self.base.scores[self.partners[row]], by_hops)
+        for hops, ours in scoring.parts(self.scores[row], by_hops).items():
+            theirs = of_base[hops]
+            for metric, paired in scoring.minus(ours, theirs).items():
+                both = {"base": scoring.means(theirs)[metric], "this": scoring.means(ours)[metric]}
+                yield {"row": self.label(row), "hops": hops, "metric": metric, **both, **paired}
+
+    def updates_changed(self) -> dict[str, list[int]]:
+        """Return the base's updates and this side's, for each training where they differ."""
+        theirs, ours = (
+            {e["training"]: e["step"] for e in read_log(s.run.path)} for s in (self.base, self)
+        )
+        partners = {row.training: partner.training for row, partner in self.partners.items()}
+        changed = {}
+        for name in self.run.trained:
+            both = [theirs.get(partners.get(name, name), 0), ours.get(name, 0)]
+            if all(both) and both[0] != both[1]:
+                changed[name] = both
+        return changed
 
     def hardware_changed(self) -> list[str]:
         """Return the base's hardware and this side's, if work that both have had another."""

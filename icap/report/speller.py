@@ -6,7 +6,7 @@ from functools import partial
 
 import regex
 
-from icap.tokenizer import WORD
+from icap.tokenizer import TOKEN
 
 _LONGEST_NAME = 25  # words and signs
 _MARKS = "?？.。!！…"
@@ -32,7 +32,7 @@ class Speller:
         self._questions = set(questions)
         self._whole_words = whole_words
         self._names = _only_spellings(names)
-        self._known = {word.strip() for word in regex.findall(WORD, " ".join(questions + names))}
+        self._known = {word.strip() for word in regex.findall(TOKEN, " ".join(questions + names))}
         self._words = _only_spellings(self._known)
         ends = Counter(question[-1] if question[-1] in _MARKS else "" for question in questions)
         self._mark = ends.most_common(1)[0][0]
@@ -53,7 +53,7 @@ class Speller:
     def _mended(self, question: str) -> str:
         # Each piece is a word or a sign, with the space before it.
         spelt = ""
-        pieces = regex.findall(WORD, question.lower() if question.isupper() else question)
+        pieces = regex.findall(TOKEN, question.lower() if question.isupper() else question)
         while "".join(pieces).strip(_MARKS + " "):  # A mark that ends a name goes with the name.
             count, text = self._name(pieces) or (1, self._word(pieces[0].strip(), not spelt))
             spelt += f" {text}" if pieces[0].startswith(" ") else text

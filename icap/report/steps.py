@@ -1,5 +1,6 @@
 """What can be told of one step of recall: the stopper, the attention and the prompts."""
 
+import math
 from typing import Any
 
 from data import Cloze
@@ -7,6 +8,7 @@ from icap.attention import nearest_words, word_attention
 from prompter import ICap, Method
 
 Step = dict[str, Any]  # docs/formats.md lists the keys.
+_CHANCE = 0.001
 
 
 def describe_step(method: Method, context: tuple[str, ...]) -> Step:
@@ -21,7 +23,21 @@ def describe_step(method: Method, context: tuple[str, ...]) -> Step:
     nearest = nearest_words(method, context)
     if nearest:
         step["nearest"] = nearest
+        step["resembled"] = _beyond_chance(nearest, method)
     return step
+
+
+def _beyond_chance(nearest: list[tuple[str, float]], method: Method) -> list[tuple[str, float]]:
+    """Keep the best few of the words that a random vector would hardly ever come so near to.
+
+    Every vector has a nearest word. But a random one exceeds a cosine of c with one of V words
+    in D dimensions with a probability below V exp(-D c^2 / 2).
+    """
+    least = math.sqrt(2 * math.log(method.tokenizer.size / _CHANCE) / method.plm.config.width)
+    # A word that is nearest to several prompts keeps its best cosine.
+    cosines = dict(sorted(nearest, key=lambda pair: pair[1]))
+    best = sorted(cosines.items(), key=lambda pair: -pair[1])[:4]
+    return [(word, cosine) for word, cosine in best if cosine > least]
 
 
 def details(step: Step) -> str:
@@ -31,9 +47,7 @@ def details(step: Step) -> str:
         phrases.append(f"most attended: {', '.join(step['attended'])}")
     if "cloze" in step:
         phrases.append(f"asked: {step['cloze']}")
-    if "nearest" in step:
-        # A word that is nearest to several prompts keeps its best cosine.
-        cosines = dict(sorted(step["nearest"], key=lambda pair: pair[1]))
-        best = sorted(cosines, key=lambda word: -cosines[word])[:4]
-        phrases.append("prompts nearest to: " + ", ".join(f"{w} ({cosines[w]:.2f})" for w in best))
+    if step.get("resembled"):
+        words = (f"{word} ({cosine:.2f})" for word, cosine in step["resembled"])
+        phrases.append(f"prompts nearest to: {', '.join(words)}")
     return "; ".join(phrases)

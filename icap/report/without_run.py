@@ -1,19 +1,18 @@
 """What needs only a dataset: scoring a file of predictions, and the overlap of the splits."""
 
 import argparse
-import json
+from contextlib import suppress
 
 import evaluate
 from data import SPLITS, Example, Prediction, Template
-from evaluate import by_metric, means
 from icap.corpora import load_split, take
+from icap.corpora.flaws import flaws
 from icap.corpora.records import asks, read_predictions
 from icap.errors import UserError
 from icap.files import read_rows
 from icap.markdown import markdown
-from icap.report import failures
-from icap.report.intervals import bounds, percent, with_bounds
-from icap.report.results import heading
+from icap.report import failures, figures, scoring, sharing
+from icap.report.scoring import Output
 from icap.runs.values import as_flags
 from settings import AUTHORS_TEMPLATE, SUBJECT_FIRST
 
@@ -25,34 +24,54 @@ def _examples(args: argparse.Namespace, split: str) -> list[Example]:
     return take(whole, split, args.sizes, args.seed)
 
 
-def score_file(args: argparse.Namespace) -> str:
-    """Return what `evaluate.py --predictions` prints, with or without --errors."""
-    whole = load_split(args.dataset, args.split, args.data_dir, args.seed)
-    examples = take(whole, args.split, args.sizes, args.seed)
-    predictions = _read(args, whole, examples)
+class PredictionsFile:
+    """The file of `evaluate.py --predictions`, scored as one row that is called "predictions"."""
 
-    def worded(template: Template) -> list[Example]:
-        return [example.reworded(Template(), template) for example in examples]
+    def __init__(self, args: argparse.Namespace) -> None:
+        whole = load_split(args.dataset, args.split, args.data_dir, args.seed)
+        self.taken = take(whole, args.split, args.sizes, args.seed)
+        self.predictions = _read(args, whole, self.taken)
+        self.relations = sorted({triple.relation for e in whole for triple in e.triples})
+        # With no --template, the file is taken to have the one of our wordings that fits it better.
+        patterns = [args.template] if args.template else [AUTHORS_TEMPLATE, SUBJECT_FIRST]
+        self.template = max(map(Template, patterns), key=self._fit)
+        self.examples = self._worded(self.template)
+        self.rows = {"predictions": scoring.score(self.examples, self.predictions)}
 
-    def fit(template: Template) -> tuple[float, int]:
-        exact = means(list(map(evaluate.score_one, worded(template), predictions)))["exact"]
-        facts = (fact for prediction in predictions for fact in prediction["recalled"])
-        return exact, sum(template.parse(fact, relations) is not None for fact in facts)
+        learnt_on = []
+        for split in SPLITS[: SPLITS.index(args.split)]:
+            with suppress(UserError):  # A file can be scored with only its own split at hand.
+                learnt_on += [example.question for example in _examples(args, split)]
+        self.cautions = flaws(args.split, self.examples, learnt_on)
 
-    # With no --template, the file is taken to have the one of our two wordings that fits it better.
-    relations = sorted({triple.relation for example in whole for triple in example.triples})
-    patterns = [args.template] if args.template else [AUTHORS_TEMPLATE, SUBJECT_FIRST]
-    template = max(map(Template, patterns), key=fit)
-    examples = worded(template)
-    if args.errors:
-        misses = failures.find(examples, predictions, template, relations)
-        return failures.report(failures.counts(misses, len(examples)), args.json)
+    def _worded(self, template: Template) -> list[Example]:
+        return [example.reworded(Template(), template) for example in self.taken]
 
-    scores = list(map(evaluate.score_one, examples, predictions))
-    if args.json:
-        return json.dumps({"n": len(examples), **means(scores)})
-    figures = {heading(m): with_bounds(percent(v), bounds(v)) for m, v in by_metric(scores).items()}
-    return markdown([["questions", *figures], [str(len(examples)), *figures.values()]])
+    def _fit(self, template: Template) -> tuple[float, int]:
+        chains = [prediction["recalled"] for prediction in self.predictions]
+        parsed = [template.parse(fact, self.relations) for chain in chains for fact in chain]
+        return evaluate.score(self._worded(template), chains)["exact"], sum(map(bool, parsed))
+
+    def output(self, by_hops: bool) -> Output:
+        scores = self.rows["predictions"]
+        table = scoring.table({str(len(self.examples)): scores}, "questions")
+        output = Output(scoring.means(scores), [markdown(table)])
+        if by_hops:
+            output.add_by_hops(self.rows)
+        output.add_cautions(self.cautions)
+        return output
+
+    def errors(self) -> Output:
+        misses = failures.find(self.examples, self.predictions, self.template, self.relations)
+        return failures.output(failures.counts(misses, len(self.examples)), self.cautions)
+
+    def report(self, by_hops: bool) -> sharing.Report:
+        def page() -> str:
+            raise UserError("only a run has a page. For predictions, name a .csv file or a figure.")
+
+        series = [("", [self.rows["predictions"]], 0)]
+        panels = figures.score_panels(series, "of the predictions", by_hops)
+        return sharing.Report(page, panels, scoring.records(self.rows, by_hops), self.cautions)
 
 
 def _read(args: argparse.Namespace, whole: list[Example], taken: list[Example]) -> list[Prediction]:
@@ -85,7 +104,7 @@ def _advice(args: argparse.Namespace, whole: list[Example], taken: list[Example]
     return ". If the run had --sizes or --seed, give those here too."
 
 
-def overlap(args: argparse.Namespace) -> str:
+def overlap(args: argparse.Namespace) -> Output:
     """Count the valid and test questions by the share of their facts that training also has."""
     seen = {fact for example in _examples(args, "train") for fact in example.facts}
     counts = {}
@@ -101,4 +120,4 @@ def overlap(args: argparse.Namespace) -> str:
         }
         counts[split] = {"n": total, **bins}
         lines.append([split, f"{total:,}", *(f"{n:,} ({n / total:.1%})" for n in bins.values())])
-    return json.dumps(counts) if args.json else markdown(lines)
+    return Output(counts, [markdown(lines)])

@@ -90,8 +90,8 @@ class _Stopwatch(Journal):
         machine.repeats = 1.0
         machine.forget_shapes()
 
-    def record(self, step: int, loss: torch.Tensor, *_: object) -> None:
-        loss.item()  # This waits for the device.
+    def record(self, step: int, losses: dict[str, torch.Tensor], *_: object) -> None:
+        losses["loss"].item()  # This waits for the device.
         self.times.append(time.perf_counter())
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from data import Template
-from icap.devices import DTYPES
+from icap.devices import dtype_name
 from icap.errors import UserError, explained
 from icap.flag_types import COUNT, POSITIVE, REAL, number
 from icap.rows import Row, method_names
@@ -52,7 +52,7 @@ def parse_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> argp
     add("json", "print JSON in place of a table", action="store_true")
     add("data-dir", "keep the paper's datasets here (default: data)", type=Path)
     add("max-examples", "keep at most N questions of a split", type=POSITIVE, metavar="N")
-    add("dtype", "default: suits the device", choices=DTYPES)
+    add("dtype", "fp32, bf16 or fp16 (default: suits the device)", type=dtype_name)
     add("compile", "train with torch.compile", action="store_true")
     add("checkpoint-seconds", "save this often (default: 180, or less often)", type=REAL)
     for setting in fields(Settings):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from data import Chains, Example, Prediction, Template, Triple
+from data import SPLITS, Chains, Example, Prediction, Template, Triple
 from icap import extras, hub
 from icap.building import build_bart, build_prompter, load_config, save_bart
 from icap.corpora.records import read_predictions
@@ -77,7 +77,7 @@ class Run(Record):
         def save() -> None:
             (self.path / "results.json").unlink(missing_ok=True)  # New work outdates it.
             if is_new:
-                source.keep(self.path, source.to_keep(loaded | running))
+                source.keep(self.path, source.to_keep(loaded | running).items())
             self.save_record()
 
         self.machine.write(save)
@@ -222,6 +222,13 @@ class Run(Record):
         rows = map(Row, stems(self.path / "predictions", ".test.jsonl"))
         return sorted(rows, key=lambda row: place.get(row.family, len(METHODS) + 0.5))
 
+    def usable_rows(self) -> list[Row]:
+        """List the rows that can recall, whether or not they have recalled the test chains yet."""
+        names = ["unprompted" if name == "enhance" else name for name in self.trained]
+        trained = [Row(name) for name in names if not is_reader(name)]
+        variants = [variant for row in trained for variant in row.variants(self.settings)]
+        return list(dict.fromkeys([*self.rows(), *trained, *variants]))
+
     def predictions(self, row: str) -> list[Prediction]:
         """Return a row's predictions for the test questions."""
         return read_predictions(self.predictions_path(row), self.gold)
@@ -270,7 +277,8 @@ class Run(Record):
         path = self.path / "test.jsonl"
         examples = []
         try:
-            for _, record in read_rows(path):
+            for number, (_, record) in enumerate(read_rows(path), 1):
+                record["origin"] = record.get("origin") or f"test question {number}"
                 record |= {key: tuple(record.get(key, ())) for key in ("facts", "aliases")}
                 record["triples"] = tuple(Triple(*triple) for triple in record["triples"])
                 examples.append(Example(**record))
@@ -281,10 +289,12 @@ class Run(Record):
         return examples
 
     def questions(self) -> list[str]:
-        """List the questions of all splits. An older format has only those that it recalled for."""
+        """List the questions, with the test split last. An older format may lack some."""
         if (self.path / "questions.json").exists():
             return read_json(self.path / "questions.json")
-        paths = self.path.glob("predictions/unprompted.*.jsonl")
+        paths = filter(
+            Path.exists, (self.predictions_path("unprompted", split) for split in SPLITS[:2])
+        )
         recalled = [record["question"] for path in paths for _, record in read_rows(path)]
         return [*recalled, *(example.question for example in self.gold)]
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from data import Dataset
+from data import Dataset, for_training
 from icap.checkpoints import Journal
 from icap.errors import UserError, tell, warn
 from icap.extras import Balanced, Pointer
@@ -46,6 +46,7 @@ class Job:
     def __post_init__(self) -> None:
         """List the rows that the command recalls, those that it answers, and those with readers."""
         settings = self.run.settings
+        self.examples = for_training(self.dataset, settings).splits  # Only these need chains.
         self.recalled: list[Row] = []
         for row in [*self.methods, Row("unprompted")]:
             if row.recalls:
@@ -67,7 +68,7 @@ class Job:
         self.with_reader = [row for row in self.answered if row == "qa" or not by_rule]
 
     def questions(self, split: str) -> list[str]:
-        return [example.question for example in self.dataset.splits[split]]
+        return [example.question for example in self.examples[split]]
 
     def to_train(self, stage: str) -> list[str]:
         """List the stage's unfinished trainings, if the command has that stage."""
@@ -113,7 +114,7 @@ class Job:
                 yield row, splits
 
     def chains(self, row: Row, split: str) -> list[list[str]]:
-        return self.run.chains(row, split, self.dataset.splits[split])
+        return self.run.chains(row, split, self.examples[split])
 
     def to_answer(self) -> list[Row]:
         rows = self.answered if "read" in self.args.stage else []

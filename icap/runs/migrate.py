@@ -12,9 +12,9 @@ from icap.runs import source
 from icap.runs.values import Values, by_flag, flag
 from icap.tensors import read_tensors
 from icap.tokenizer import Tokenizer
-from settings import AUTHORS_TEMPLATE, Settings
+from settings import AUTHORS_TEMPLATE, PAPER_DATASETS, Settings
 
-FORMAT = 6
+FORMAT = 7
 # Older records describe source files and copies under these keys, which nothing reads any more.
 _UNUSED_KEYS = ("sources", "trained_in", "borrowed_with", "flags")
 # A setting that an older format lacks had this value then, whatever its default is now.
@@ -31,7 +31,12 @@ def migrate(record: dict[str, Any], version: int, folder: Path) -> dict[str, Any
         record = _to_format_4(record)
     if version < 5:
         record = _to_format_5(record, version)
-    return _to_format_6(record, folder)
+    if version < 6:
+        record = _to_format_6(record, folder)
+    if record["settings"]["dataset"] not in ("world", *PAPER_DATASETS):
+        # Sentences in scripts without spaces had other clozes, which must not shut the run out.
+        record["checksums"].pop("enhancement", None)
+    return record
 
 
 def _to_format_6(record: dict[str, Any], folder: Path) -> dict[str, Any]:

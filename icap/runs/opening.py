@@ -204,7 +204,7 @@ def _begin(run: Run, base: Run | None, dataset: Dataset, models: checking.Models
     if base:
         variants.copy_borrowed(base, run)
 
-    test = [asdict(replace(example, origin="")) for example in dataset.splits["test"]]
+    test = [asdict(replace(e, origin=Path(e.origin).name)) for e in dataset.splits["test"]]
     write_records(run.path / "test.jsonl", test)
     write_json(run.path / "questions.json", [example.question for example in dataset.examples])
     for role, (config, tokenizer) in models.items():

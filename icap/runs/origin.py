@@ -7,7 +7,7 @@ weights are older than an edit, and whether two results may be pooled, is read f
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from icap.devices import Machine
+from icap.devices import Machine, dtype_name
 from icap.runs import source
 from icap.runs.source import Checksums, Texts
 from icap.runs.values import Values
@@ -29,11 +29,10 @@ class Origin:
     def of(at_start: Texts, now: Texts, settings: Settings, machine: Machine) -> "Origin":
         """Describe the running command, given its source as it began and as it is now."""
         late = source.checksums({name: now[name] for name in now if name not in at_start})
-        dtype = str(machine.dtype).removeprefix("torch.")
         values = {
             "train-seed": settings.training_seed,
             "max-steps": settings.max_steps,
-            "dtype": dtype,
+            "dtype": dtype_name(machine.dtype),
         }
         return Origin(
             source.checksums(at_start), late, values, machine.device.type, machine.hardware()

@@ -77,10 +77,10 @@ def to_keep(texts: Texts) -> Texts:
     return {name: text for name, text in texts.items() if is_ours(name) or name in kept}
 
 
-def keep(folder: Path, texts: Texts) -> None:
+def keep(folder: Path, texts: Iterable[tuple[str, str]]) -> None:
     """Add files to a run's source.json. It never loses one, so any two origins have a diff."""
     path = folder / "source.json"
-    named = {f"{name} {checksum(text)}": text for name, text in texts.items()}
+    named = {f"{name} {checksum(text)}": text for name, text in texts}
     write_json(path, named | (read_json(path) if path.exists() else {}))
 
 

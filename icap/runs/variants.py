@@ -23,6 +23,7 @@ NOTHING_CHANGED = (
 _OF_METHODS = """prompter projection-std plain-projection stopper-weight freeze-prompter
 random-prompter uniform-prompts clip-apart hide-context copy-embeddings""".split()
 _OF_ORACLE = ["reader", "cite", "swap-names", "extra-questions", "extra data"]
+_OF_ORACLE += ["train-hops", "train-questions"]
 _FREE = ["train-seed", "max-steps", "dtype", "steps", "beams"]  # A copy serves any such values.
 _AFTER_THE_METHODS = [*_FREE, "reader", "cite", *recipe_flags(["oracle", "reader", "qa"])]
 
@@ -130,9 +131,10 @@ def copy_borrowed(base: Run, run: Run) -> None:
         with atomic(run.path / path.relative_to(base.path)) as partial:
             shutil.copyfile(path, partial)
     texts = source.kept_in(base.path)
-    for origin in run.made.values():  # A user's files stay in the run that imported them.
-        ours = {name: code for name, code in origin.source.items() if source.is_ours(name)}
-        source.keep(run.path, {name: texts[code] for name, code in ours.items() if code in texts})
+    files = [file for origin in run.made.values() for file in origin.source.items()]
+    # A user's files stay in the run that imported them.
+    ours = [(name, texts[code]) for name, code in files if source.is_ours(name) and code in texts]
+    source.keep(run.path, ours)
     entries = (entry for entry in read_log(base.path) if entry["training"] in run.borrowed)
     write_records(run.path / "log.jsonl", entries)
 
