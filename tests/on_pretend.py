@@ -17,7 +17,8 @@ from icap import devices
 from icap.checkpoints import LOG_EVERY, Journal, read_log
 from icap.devices import Machine
 from icap.extras.enhancing import Filler, Memorising, Scattering
-from icap.rows import Scope
+from icap.rows import Row, Scope
+from icap.runs.folder import Run
 from prompter import METHODS, ICap
 from settings import Recipe
 
@@ -144,4 +145,8 @@ def test_the_tutorial_uses_the_device(monkeypatch, capsys):
     names = {}
     for cell in CELLS:
         exec(solved(short(cell, steps=1)), names)
-    assert capsys.readouterr().out.count("That is right") == 3
+    assert capsys.readouterr().out.count("That is right") == 5
+
+
+def test_a_reader_starts_from_an_oracle_that_is_not_on_the_device(finished):
+    assert train.reader_start(Row("icap"), Run.open(finished, MACHINE)).tokens.weight.is_cpu

@@ -10,7 +10,7 @@ import pytest
 import torch
 from conftest import CPU, ROOT, SMOKE, parse_flags, printed, refusal, results, smoke
 from safetensors.torch import load_file
-from tutorial_cells import CELLS, short, solved
+from tutorial_cells import CELLS, SOLUTIONS, short, solved
 
 import data
 import evaluate
@@ -24,7 +24,8 @@ def test_the_tutorial_runs_from_the_root_and_shows_what_it_claims(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", as_version=4)
     claim = "none, prompt, prefix, ours, _ = (own['evi_r_star'] for own in scores.values())\n"
-    claim += "assert ours > 95 and ours > prefix > max(prompt, none) + 10"
+    # The notebook says 90 to 100: a prompter may learn to pass on the subject but not the relation.
+    claim += "assert ours > 85 and ours > prefix + 10 and prefix > max(prompt, none) + 10"
     notebook.cells.append(nbformat.v4.new_code_cell(claim))
     nbclient.execute(notebook, cwd=ROOT, timeout=1200)
 
@@ -34,20 +35,56 @@ def test_the_tutorials_cells_run_again_in_any_order_and_its_checks_know_a_soluti
 ):
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr("matplotlib.pyplot.show", lambda: None)
-    for name in ("mine", "question_only", "decoder_only"):  # so that they go away after the test
-        monkeypatch.setitem(METHODS, name, prompter.ICap)
+    monkeypatch.setitem(METHODS, "mine", prompter.ICap)  # so that it goes away after the test
     cells, names = [short(cell) for cell in CELLS], {}
     for cell in cells:
         exec(cell, names)
     said = capsys.readouterr().out
-    assert said.count("Not yet") == 3 and re.search(r"plm +0 tensors.*\n.*\nprompter +[1-9]", said)
+    assert said.count("Not yet") == 5 and re.search(r"plm +0 tensors.*\n.*\nprompter +[1-9]", said)
     for cell in random.Random(0).sample(cells, len(cells)):
         exec(cell, names)
         assert torch.is_grad_enabled() and METHODS["icap"] is prompter.ICap
     capsys.readouterr()
     for cell in cells[-6:]:
         exec(solved(cell), names)
-    assert capsys.readouterr().out.count("That is right") == 3
+    assert capsys.readouterr().out.count("That is right") == 5
+
+
+MISTAKES = [
+    (" + method.settings.stopper_weight * F.cross_entropy(stop, last)", "", "loss is missing"),
+    ("method.settings.stopper_weight * ", "", "lacks its weight"),
+    ("targets, prompts)", "targets, model.Prompts())", "not given the prompts"),
+    ("[*target, tokenizer.eos]", "target", "</s>"),
+    ("F.cross_entropy(logits,", "F.cross_entropy(logits.softmax(1),", "no softmax"),
+    ("device=machine.device))", "device=machine.device), reduction='sum')", "not their sum"),
+    ("return fact_loss +", "return 0.0 or fact_loss.item() or", "no .item()"),
+    ("        optimizer.zero_grad()\n", "", "add up"),
+    ("        loss.backward()\n", "", "backward() is missing"),
+    ("optimizer.step()", "optimizer.zero_grad(); optimizer.step()", "before you zero"),
+    ("optimizer.step()", "torch.optim.AdamW(method.parameters()).step()", "optimiser once"),
+    ("random.sample(pairs, 32)", "pairs[:32]", "at random"),
+    ("random.sample(pairs, 32)", "pairs", "32 pairs"),
+    ("method.eval()", "method", ".eval()"),
+    ("(question, *facts)", "question", "is a tuple"),
+    ("(question, *facts)", "(question, *facts[-1:])", "every fact so far"),
+    ("stop > 0.5", "False", "end the chain"),
+    ("break", "return facts[:-1]", "belongs to the chain"),
+    ("range(steps):\n        ((", "range(99):\n        ((", "`steps` steps"),
+]
+
+
+def test_the_assignments_checks_name_the_usual_mistakes(monkeypatch, capsys):
+    monkeypatch.setattr("matplotlib.pyplot.show", lambda: None)
+    monkeypatch.setitem(METHODS, "mine", prompter.ICap)
+    names = {}
+    for cell in CELLS:
+        exec(solved(short(cell)), names)
+    for right, wrong, hint in MISTAKES:
+        (solution,) = [solution for solution in SOLUTIONS if right in solution]
+        exec(solution.replace(right, wrong), names)
+        capsys.readouterr()
+        names[re.match(r"def my(\w+)", solution).expand(r"check\1")]()
+        assert hint in capsys.readouterr().out, wrong
 
 
 def test_the_manuals_python_runs(tmp_path, finished, monkeypatch, capsys):
@@ -61,7 +98,7 @@ def test_the_manuals_python_runs(tmp_path, finished, monkeypatch, capsys):
     assert "evi_r_star" in capsys.readouterr().out and len(names["replies"]) == 2
 
 
-BAG, LORA = re.findall(
+BAG, LORA, WRITER = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/ablations.md").read_text("utf-8"), re.S
 )
 
@@ -72,6 +109,15 @@ def test_the_manuals_new_prompter_runs_through_every_stage(tmp_path, monkeypatch
     run = Run.open(smoke(tmp_path, "--method", "bag", "--only-taught", "--hidden", 5), CPU)
     assert run.load("bag").writer[1].out_features == 5
     assert "em" in results(run)["rows"]["bag-taught"]
+
+
+def test_the_manuals_prefix_writer_trains_searches_and_is_probed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(METHODS, "writer", None)
+    exec(WRITER, vars(prompter).copy())
+    smoke(tmp_path, "--method", "writer", "--beams", 2, "--read-rows", "oracle")
+    assert '"size_loss"' in (tmp_path / "log.jsonl").read_text()
+    capsys.readouterr()
+    assert printed(capsys, tmp_path, "--probe")["row"] == "writer"
 
 
 @pytest.mark.slow

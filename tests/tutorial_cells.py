@@ -13,6 +13,7 @@ SOLUTIONS = re.findall(r"```python\n(.*?)```", (DOCS / "solutions.md").read_text
 def short(cell, steps=2):
     """The same cell, with small models, few steps and few questions."""
     small = f"__import__('dataclasses').replace(settings.TINY, max_steps={steps}, width=16)"
+    cell = cell.replace("steps=1000", f"steps={steps}")
     return cell.replace("settings.TINY", small).replace('("world")', '("world", sizes=(30, 4, 20))')
 
 
