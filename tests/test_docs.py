@@ -3,6 +3,7 @@
 import random
 import re
 import shutil
+from functools import cache
 
 import nbclient
 import nbformat
@@ -15,8 +16,11 @@ from tutorial_cells import CELLS, SOLUTIONS, short, solved
 import data
 import evaluate
 import prompter
+from icap.corpora import load_split
 from icap.runs.folder import Run
 from prompter import METHODS
+
+load_split_once = cache(load_split)
 
 
 @pytest.mark.full
@@ -164,8 +168,9 @@ def test_the_manuals_lora_lives_in_a_script_that_counts_as_source(checkout):
     ],
 )
 def test_the_stored_predictions_give_the_documented_figures(
-    shared, capsys, study, dataset, metrics
+    shared, capsys, monkeypatch, study, dataset, metrics
 ):
+    monkeypatch.setattr("icap.report.without_run.load_split", load_split_once)
     sizes = {"2000": (2000, 100, 500), "paper": (1000, 100, 500)}.get(study, (200, 40, 100))
     flags = ["--dataset", dataset, "--data-dir", shared / "data", "--sizes", *sizes]
     page, folder = (
