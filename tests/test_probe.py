@@ -81,6 +81,13 @@ def test_a_probe_finds_what_the_prompts_carry(finished):
     assert mean.encoder.item() == (len(method.triples) - 1) / 2
 
 
+def test_prompts_of_varying_length_are_not_probed(finished):
+    run = Run.open(finished)
+    method = run.load("unprompted")
+    method.prompt = lambda contexts: (Prompts(torch.zeros(1, 1 + len(contexts[0]), 16)), None)
+    assert probing.probe(run, Row("icap"), method, run.gold) is None
+
+
 def test_a_static_prompt_is_its_own_mean(parts):
     method = PrefixTuning(parts)
     assert probing.mean_prompt(method, CONTEXTS).cross_prefix.equal(method.cross)

@@ -52,7 +52,7 @@ def report(run: Run, wanted: str | None, by_hops: bool) -> Output:
     row = results.showcase(run, wanted, run.usable_rows(), kind="")
     found = probe(run, row, run.load(row.training), run.gold)
     if not found:
-        raise UserError(f"{row} gives the PLM no prompt vectors to change. Choose another --row.")
+        raise UserError(f"{row} has no prompt vectors of a fixed length. Choose another --row.")
     result: dict[str, Any] = {way: scoring.means(scores) for way, scores in found.scores.items()}
     output = Output({"row": row} | result, [f"The prompts of {row}:", markdown(found.table())])
     if found.transplant:
@@ -65,7 +65,7 @@ def report(run: Run, wanted: str | None, by_hops: bool) -> Output:
 
 
 def probe(run: Run, row: Row, method: Method, examples: list[Example]) -> Probe | None:
-    """Recall in each of the four ways. The result is None for a method that has no prompts."""
+    """Recall in each of the four ways. The result is None for a method that has no mean prompt."""
     steps = (KINDS[row.kind].pairs or step_pairs)(examples)
     contexts = list(dict.fromkeys(step.context for step in steps))
     mean = mean_prompt(method, contexts)
@@ -101,13 +101,19 @@ def prompted(method: Method, prompts_for: Callable[[list[Context]], Prompts]) ->
 
 @torch.no_grad()
 def mean_prompt(method: Method, contexts: list[Context]) -> Prompts:
-    """Average what the method writes for these contexts. A static prompt stays exactly as it is."""
+    """Average what the method writes for these contexts. A static prompt stays exactly as it is.
+
+    Prompts whose length depends on the context have no mean, so then the result is empty.
+    """
     some = random.Random(0).sample(contexts, min(len(contexts), _MOST_AVERAGED))
     sums: dict[str, Any] = {}
     for context in some:
         for name, part in vars(method.prompt([context])[0]).items():
-            if part is not None:
-                sums[name] = sums.get(name, 0) + part.cpu().double()
+            if part is None:
+                continue
+            if name in sums and sums[name].shape != part.shape:
+                return Prompts()
+            sums[name] = sums.get(name, 0) + part.cpu().double()
     device = method.plm.logit_bias.device
     return Prompts(**{name: (total / len(some)).float().to(device) for name, total in sums.items()})
 

@@ -56,9 +56,9 @@ def cells(group: Group, result: Results) -> Table:
     def figure(row: Row, metric: str) -> str:
         if metric not in group.scores[row]:
             return ""
+        if len(group.runs) == 1:
+            return scoring.with_interval(group.scores[row], metric)
         text = f"{result['rows'][row][metric]:.1f}"
-        if "bounds" in result:
-            return "{} ({:.1f}-{:.1f})".format(text, *result["bounds"][row][metric])
         return f"{text} ±{result['std'][row][metric]:.1f}" if group.seeds[row][1:] else text
 
     metrics = scoring.in_order(m for scores in group.scores.values() for m in scores)

@@ -106,16 +106,17 @@ def means_by_hops(rows: Rows) -> dict[str, dict[int, Means]]:
     return {row: {n: means(part) for n, part in by_hops(rows[row]).items()} for row in rows}
 
 
+def with_interval(scores: Scores, metric: str) -> str:
+    values = scores[metric].values()
+    return "{:.1f} ({:.1f}-{:.1f})".format(percent(values), *bounds(values))
+
+
 def table(rows: Rows, title: str = "row") -> Table:
     """Tabulate each row's scores, with their intervals."""
     metrics = in_order(metric for scores in rows.values() for metric in scores)
     lines = [[title, *map(heading, metrics)]]
     for row, scores in rows.items():
-        mean = means(scores)
-        cells = {
-            m: f"{mean[m]:.1f} ({low:.1f}-{high:.1f})" for m, (low, high) in ends(scores).items()
-        }
-        lines.append([row, *(cells.get(metric, "") for metric in metrics)])
+        lines.append([row, *(with_interval(scores, m) if m in scores else "" for m in metrics)])
     return lines
 
 
