@@ -196,12 +196,18 @@ def score(examples: list[Example], chains: Chains, answers: Sequence[str] = ()) 
     if listed(answers, "the answers"):
         for prediction, text in zip(predictions, answers, strict=True):
             prediction["answer"] = text
-    scores = [score_one(*both) for both in zip(examples, predictions, strict=True)]
-    by_metric: dict[str, list[float]] = {}
-    for question in scores:
-        for metric, value in question.items():
-            by_metric.setdefault(metric, []).append(value)
-    return {metric: percent(values) for metric, values in by_metric.items()}
+    return {m: percent(scores.values()) for m, scores in by_metric(examples, predictions).items()}
+
+
+def by_metric(
+    examples: list[Example], predictions: list[Prediction]
+) -> dict[str, dict[int, float]]:
+    """For each metric, return the score of each question that it applies to, by its number."""
+    scores: dict[str, dict[int, float]] = {}
+    for number, (example, prediction) in enumerate(zip(examples, predictions, strict=True)):
+        for metric, value in score_one(example, prediction).items():
+            scores.setdefault(metric, {})[number] = float(value)
+    return scores
 
 
 def percent(values: Collection[float]) -> float:

@@ -97,10 +97,10 @@ def _looks_flat(example: Example) -> bool:
 
     A triple's subject or object stands in the question or in the answer, but a sentence does not.
     """
+    if len(example.facts) != 3 or example.triples:
+        return False
     texts = " ".join([example.question, example.answer, *example.aliases]).casefold()
-    ends = example.facts[::2]
-    is_three = len(example.facts) == 3 and not example.triples
-    return is_three and any(end.casefold() in texts for end in ends)
+    return any(end.casefold() in texts for end in example.facts[::2])
 
 
 def read_examples(path: str | Path, reading: Reading = TODAY) -> list[Example]:

@@ -1,6 +1,6 @@
 """What makes a run's scores mean less than they seem to. It stands wherever they are shown."""
 
-from icap.checkpoints import losses_in, read_log
+from icap.checkpoints import losses_in
 from icap.corpora.flaws import flaws
 from icap.runs.folder import Run
 
@@ -12,7 +12,7 @@ def cautions(run: Run) -> list[str]:
 
 def _divergences(run: Run) -> list[str]:
     """Name each training whose loss rose far above the one that it began with."""
-    log = read_log(run.path)
+    log = run.log
     sentences = []
     for name in run.trained:
         # An older format lacks the start, so its first entry stands in.

@@ -11,9 +11,8 @@ from icap.runs import source, variants
 from icap.runs.folder import Run
 
 _MOST_DIFF_LINES = 200
-Naming = Callable[
-    ..., str
-]  # It shows a path, or a value with its flag. A shared page hides folders.
+# It shows a path, or a value with its flag. A shared page hides the folders.
+Naming = Callable[..., str]
 
 
 def _as_it_is(value: object, flag: str = "") -> str:
@@ -74,8 +73,8 @@ def section(side: Side, by_hops: bool, show: Naming = _as_it_is, to_share: bool 
     heading = f"{name_of(side, show)}: {'; '.join(changes) or 'the same settings and source'}"
     notes = [*_why(side), *_about_rows(side), *history(side.run, show)]
     tables = [_table(side, False), _table(side, True)] if by_hops else [_table(side, False)]
-    cautions = [text for text in side.cautions if text not in side.base.cautions]
-    return Section(heading, [t for t in tables if t[1:]], cautions, notes, _diff(side, to_share))
+    tables = [table for table in tables if table[1:]]
+    return Section(heading, tables, side.own_cautions, notes, _diff(side, to_share))
 
 
 def _table(side: Side, by_hops: bool) -> Table:
@@ -93,9 +92,8 @@ def _table(side: Side, by_hops: bool) -> Table:
             if record["metric"] in metrics:
                 names = [str(record[key]) for key in ("row", *hops)]
                 both = [f"{record[key]:.1f}" for key in ("base", "this")]
-                lines.append(
-                    [*names, scoring.heading(record["metric"]), *both, *pooling.cells(record)]
-                )
+                metric = scoring.heading(record["metric"])
+                lines.append([*names, metric, *both, *pooling.cells(record)])
     return lines
 
 
@@ -120,16 +118,9 @@ def _why(side: Side) -> list[str]:
             notes.append(
                 "Nothing that the runs record differs, so this may be the luck of training."
             )
-    if _edit_changed_nothing(side):
+    if side.edit_changed_nothing:
         notes.append(variants.NOTHING_CHANGED)
     return notes
-
-
-def _edit_changed_nothing(side: Side) -> bool:
-    return all(
-        any(variants.edit_changed_nothing(base.run, scored.run) for base in side.base.runs)
-        for scored in side.runs
-    )
 
 
 def _about_rows(side: Side) -> list[str]:
@@ -194,7 +185,7 @@ def _differences(side: Side) -> dict[str, Any]:
         "changed": side.changed,
         "code_changed": list(side.edits),
         "diff": {name: "\n".join(lines) for name, lines in side.diffs().items()},
-        "edit_changed_nothing": _edit_changed_nothing(side),
+        "edit_changed_nothing": side.edit_changed_nothing,
         "hardware": side.hardware_changed(),
         "updates": side.updates_changed(),
         "other_plm": side.plms != side.base.plms,

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from icap.checkpoints import losses_in, read_log
+from icap.checkpoints import losses_in
 from icap.errors import UserError
 from icap.report import compare, figures, pooling, sharing
 from icap.report.sides import Side, of_methods
@@ -25,12 +25,11 @@ def report(sides: list[Side], wanted: str | None = None, by_hops: bool = False) 
     show = _naming(sides)
     flag = _varied_flag(sides)
     panels = _panels(_plotted(_rows_to_plot(sides, wanted), flag, show), flag, by_hops)
-    sections = [compare.section(side, by_hops, show, to_share=True) for side in others]
     records = []
     cautions = list(base.cautions)
-    for side, section in zip(others, sections, strict=True):
+    for side in others:
         name = compare.name_of(side, show)
-        cautions += [f"{name}: {text}" for text in section.cautions]
+        cautions += [f"{name}: {text}" for text in side.own_cautions]
         for row in side.partners:
             records += [{"run": name} | record for record in side.records(row, by_hops)]
 
@@ -42,7 +41,7 @@ def report(sides: list[Side], wanted: str | None = None, by_hops: bool = False) 
             base=compare.name_of(base, show),
             notes=[*compare.history(base.run, show), pooling.NOTE],
             cautions=base.cautions,
-            sections=sections,
+            sections=[compare.section(side, by_hops, show, to_share=True) for side in others],
         )
 
     return sharing.Report(page, panels, records, cautions)
@@ -131,7 +130,7 @@ def _panels(plotted: list[Plotted], flag: str, by_hops: bool) -> list[figures.Pa
         curves = []
         for colour, (side, row, label) in enumerate(plotted):
             for scored in side.distinct[row]:
-                losses = losses_in(read_log(scored.run.path), row.training, key)
+                losses = losses_in(scored.run.log, row.training, key)
                 curves.append(figures.Curve(f"{flag} {label}".strip(), losses, colour))
         if any(curve.losses for curve in curves):
             panels.append(figures.LossPanel(f"{title} of {rows}", curves))

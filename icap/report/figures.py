@@ -9,8 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from evaluate import percent
 from icap.errors import warn
 from icap.report import scoring
+from icap.report.intervals import bounds
 from icap.text import counted
 
 _WIDTH = 4.0  # inches for each panel
@@ -127,21 +129,32 @@ Series = tuple[str, list[scoring.Scores], int]  # a label, each seed's scores, a
 def score_panels(series: list[Series], of: str, by_hops: bool, axis: str = "") -> list[Panel]:
     """Return a panel for each main metric or, by hops, the first metric's for each length."""
     metrics = scoring.headline({metric for _, seeds, _ in series for metric in seeds[0]})
-    panels: dict[tuple[str, int | None], ScorePanel] = {}
+    panels: list[Panel] = []
     for metric in metrics[:1] if by_hops else metrics:
         name = scoring.heading(metric)
+        dots: dict[int | None, list[Dot]] = {}
         for label, seeds, colour in series:
-            for hops, scores in scoring.parts(scoring.pooled(seeds), by_hops).items():
-                if metric not in scores:
-                    continue
-                title = f"{name} {of}, {counted(hops, 'hop')}" if hops else f"{name} {of}"
-                each = [scoring.means(scoring.parts(seed, by_hops)[hops])[metric] for seed in seeds]
-                mean = scoring.means(scores)[metric]
-                dot = Dot(label, mean, scoring.ends(scores)[metric], each, colour)
-                panels.setdefault((metric, hops), ScorePanel(title, name, [], axis)).dots.append(
-                    dot
-                )
-    return list(panels.values())
+            for hops, dot in _dots(label, seeds, colour, metric, by_hops).items():
+                dots.setdefault(hops, []).append(dot)
+        for hops in dots:
+            title = f"{name} {of}, {counted(hops, 'hop')}" if hops else f"{name} {of}"
+            panels.append(ScorePanel(title, name, dots[hops], axis))
+    return panels
+
+
+def _dots(
+    label: str, seeds: list[scoring.Scores], colour: int, metric: str, by_hops: bool
+) -> dict[int | None, Dot]:
+    """Return one series' dot for a metric, or its dot for each length of chain."""
+    seeds = [{metric: seed[metric]} if metric in seed else {} for seed in seeds]
+    each = [scoring.parts(seed, by_hops) for seed in seeds]
+    dots = {}
+    for hops, scores in scoring.parts(scoring.pooled(seeds), by_hops).items():
+        if scores:
+            values = scores[metric].values()
+            by_seed = [percent(parts[hops][metric].values()) for parts in each]
+            dots[hops] = Dot(label, percent(values), bounds(values), by_seed, colour)
+    return dots
 
 
 def _fonts_for(text: str) -> tuple[list[str], set[int]]:

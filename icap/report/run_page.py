@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from data import Example
 from evaluate import score_one
 from icap.attention import word_attention
-from icap.checkpoints import losses_in, read_log
+from icap.checkpoints import losses_in
 from icap.report import compare, failures, figures, probing, results, scoring, sharing
 from icap.report.pooling import Group, Scored
 from icap.report.steps import describe_step, details
@@ -92,7 +92,7 @@ def marks(example: Example, recalled: list[str]) -> list[Marked]:
 
 def _loss_panels(scored: Scored) -> list[figures.LossPanel]:
     """Draw each training's loss beside its valid loss, and then each of its other losses."""
-    log = read_log(scored.run.path)
+    log = scored.run.log
     panels = []
     for name, key in dict.fromkeys((entry["training"], key) for entry in log for key in entry):
         train = figures.Curve("train", losses_in(log, name, key), 0)

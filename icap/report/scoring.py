@@ -56,12 +56,9 @@ def in_order(metrics: Iterable[str]) -> list[str]:
 
 
 def score(examples: list[Example], predictions: list[Prediction]) -> Scores:
-    scores: Scores = {}
-    for number, (example, prediction) in enumerate(zip(examples, predictions, strict=True)):
-        question = Question(number, example.question, len(example.facts))
-        for metric, value in evaluate.score_one(example, prediction).items():
-            scores.setdefault(metric, {})[question] = float(value)
-    return {metric: scores[metric] for metric in in_order(scores)}
+    questions = [Question(i, e.question, len(e.facts)) for i, e in enumerate(examples)]
+    scores = evaluate.by_metric(examples, predictions)
+    return {m: {questions[i]: value for i, value in scores[m].items()} for m in in_order(scores)}
 
 
 def pooled(seeds: list[Scores]) -> Scores:
@@ -111,7 +108,7 @@ def with_interval(scores: Scores, metric: str) -> str:
     return "{:.1f} ({:.1f}-{:.1f})".format(percent(values), *bounds(values))
 
 
-def table(rows: Rows, title: str = "row") -> Table:
+def table(rows: Rows, title: str) -> Table:
     """Tabulate each row's scores, with their intervals."""
     metrics = in_order(metric for scores in rows.values() for metric in scores)
     lines = [[title, *map(heading, metrics)]]
@@ -128,9 +125,8 @@ def table_by_hops(rows: Rows) -> Table:
     for row in rows:
         for metric in headline(rows[row]):
             figures = (split[row].get(n, {}).get(metric) for n in sizes)
-            lines.append(
-                [row, heading(metric), *("" if x is None else f"{x:.1f}" for x in figures)]
-            )
+            cells = ["" if figure is None else f"{figure:.1f}" for figure in figures]
+            lines.append([row, heading(metric), *cells])
     return lines
 
 
@@ -146,7 +142,8 @@ def records(rows: Rows, split: bool) -> list[dict[str, Any]]:
         for hops, scores in parts(rows[row], split).items():
             for metric, values in scores.items():
                 low, high = bounds(values.values())
-                line = {"row": row, "hops": hops, "metric": metric, "score": means(scores)[metric]}
+                mean = percent(values.values())
+                line = {"row": row, "hops": hops, "metric": metric, "score": mean}
                 lines.append(line | {"low": low, "high": high, "questions": len(values)})
     return lines
 

@@ -1,14 +1,15 @@
 """The sides of a comparison. A side is one run, or several that differ only in --train-seed."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
-from icap.checkpoints import read_log
+from evaluate import percent
 from icap.errors import UserError, warn
 from icap.report import pooling, scoring
 from icap.report.pooling import Group, Scored
 from icap.rows import Row
-from icap.runs import source
+from icap.runs import source, variants
 from icap.runs.values import Differences
 
 
@@ -34,6 +35,7 @@ class Side(Group):
 
         self.changed = self._changed_flags()
         self.edits = self.base.run.edits(self.run)
+        self.own_cautions = [text for text in self.cautions if text not in self.base.cautions]
         self.partners = self._partners()
         self.paired = {
             row: scoring.minus(self.scores[row], self.base.scores[partner])
@@ -81,14 +83,16 @@ class Side(Group):
         for hops, ours in scoring.parts(self.scores[row], by_hops).items():
             theirs = of_base[hops]
             for metric, paired in scoring.minus(ours, theirs).items():
-                both = {"base": scoring.means(theirs)[metric], "this": scoring.means(ours)[metric]}
+                both = {
+                    "base": percent(theirs[metric].values()),
+                    "this": percent(ours[metric].values()),
+                }
                 yield {"row": self.label(row), "hops": hops, "metric": metric, **both, **paired}
 
     def updates_changed(self) -> dict[str, list[int]]:
         """Return the base's updates and this side's, for each training where they differ."""
-        theirs, ours = (
-            {e["training"]: e["step"] for e in read_log(s.run.path)} for s in (self.base, self)
-        )
+        theirs = {entry["training"]: entry["step"] for entry in self.base.run.log}
+        ours = {entry["training"]: entry["step"] for entry in self.run.log}
         partners = {row.training: partner.training for row, partner in self.partners.items()}
         changed = {}
         for name in self.run.trained:
@@ -96,6 +100,14 @@ class Side(Group):
             if all(both) and both[0] != both[1]:
                 changed[name] = both
         return changed
+
+    @cached_property
+    def edit_changed_nothing(self) -> bool:
+        """This may hash gigabytes of weights, so it is worked out at most once."""
+        return all(
+            any(variants.edit_changed_nothing(base.run, scored.run) for base in self.base.runs)
+            for scored in self.runs
+        )
 
     def hardware_changed(self) -> list[str]:
         """Return the base's hardware and this side's, if work that both have had another."""

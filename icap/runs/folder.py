@@ -8,9 +8,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from data import SPLITS, Chains, Example, Prediction, Template, Triple
+from data import Chains, Example, Prediction, Template, Triple
 from icap import extras, hub
 from icap.building import build_bart, build_prompter, load_config, save_bart
+from icap.checkpoints import Entry, read_log
 from icap.corpora.records import read_predictions
 from icap.devices import CPU, Machine, seed_everything
 from icap.errors import UserError, warn
@@ -89,6 +90,11 @@ class Run(Record):
         files = [name for name, checksums in edits.items() if all(checksums)]
         if files:
             warn(f"{source.in_words(files)} changed since {self.path} was trained")
+
+    @cached_property
+    def log(self) -> list[Entry]:
+        """The losses of its trainings, as they were when a report first asked for them."""
+        return read_log(self.path)
 
     # Weights.
 
@@ -292,10 +298,9 @@ class Run(Record):
         """List the questions, with the test split last. An older format may lack some."""
         if (self.path / "questions.json").exists():
             return read_json(self.path / "questions.json")
-        paths = filter(
-            Path.exists, (self.predictions_path("unprompted", split) for split in SPLITS[:2])
-        )
-        recalled = [record["question"] for path in paths for _, record in read_rows(path)]
+        paths = [self.predictions_path("unprompted", split) for split in ("train", "valid")]
+        rows = [row for path in paths if path.exists() for row in read_rows(path)]
+        recalled = [record["question"] for _, record in rows]
         return [*recalled, *(example.question for example in self.gold)]
 
     def known(self) -> dict[str, bool]:

@@ -22,8 +22,15 @@ NOTHING_CHANGED = (
 # These settings bear only on what follows the PLM. Any other, such as a new one, bears on the PLM.
 _OF_METHODS = """prompter projection-std plain-projection stopper-weight freeze-prompter
 random-prompter uniform-prompts clip-apart hide-context copy-embeddings""".split()
-_OF_ORACLE = ["reader", "cite", "swap-names", "extra-questions", "extra data"]
-_OF_ORACLE += ["train-hops", "train-questions"]
+_OF_ORACLE = [
+    "reader",
+    "cite",
+    "swap-names",
+    "extra-questions",
+    "extra data",
+    "train-hops",
+    "train-questions",
+]
 _FREE = ["train-seed", "max-steps", "dtype", "steps", "beams"]  # A copy serves any such values.
 _AFTER_THE_METHODS = [*_FREE, "reader", "cite", *recipe_flags(["oracle", "reader", "qa"])]
 
