@@ -169,8 +169,7 @@ def copied(finished, tmp_path):
 
 
 def printed(capsys, *flags):
-    evaluate.main([*map(str, flags), "--json"])
-    return json.loads(capsys.readouterr().out)
+    return json.loads(output(capsys, *flags, "--json"))
 
 
 @pytest.fixture

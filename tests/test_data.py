@@ -5,6 +5,7 @@ import hashlib
 import http.server
 import json
 import random
+import re
 import shutil
 import threading
 from dataclasses import asdict, replace
@@ -109,7 +110,10 @@ def test_span_clozes_mask_all_of_a_sentence_between_them():
     for sentence in (f"{phrase(rng)} {phrase(rng)}" for _ in range(300)):
         clozes = data.span_clozes(sentence)
         spans = [sentence.removeprefix(c.before).removesuffix(c.after).strip() for c in clozes]
-        assert all(spans) and "".join(spans).replace(" ", "") == sentence.replace(" ", "")
+        assert all(spans) and re.fullmatch(" ?".join(map(re.escape, spans)), sentence)
+        assert (
+            " ".join(spans) == sentence or "北京" in sentence
+        )  # Only that word can be cut in two.
 
 
 def test_an_epoch_has_every_row_once_in_an_order_set_by_the_seed():

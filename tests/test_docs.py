@@ -120,7 +120,6 @@ def test_the_manuals_prefix_writer_trains_searches_and_is_probed(tmp_path, monke
     exec(WRITER, vars(prompter).copy())
     smoke(tmp_path, "--method", "writer", "--beams", 2, "--read-rows", "oracle")
     assert '"size_loss"' in (tmp_path / "log.jsonl").read_text()
-    capsys.readouterr()
     assert printed(capsys, tmp_path, "--probe")["row"] == "writer"
 
 

@@ -70,7 +70,9 @@ def test_a_cut_run_goes_on_as_its_release_would_have(tmp_path, monkeypatch, name
     expected = map(json.loads, (FORMATS / f"{name}.jsonl").read_text().splitlines())
     for found, entry in zip(read_log(folder), expected, strict=True):
         assert found.pop("training") == entry.pop("training")
-        assert {key: found[key] for key in entry} == pytest.approx(entry, rel=1e-4)
+        for key in ("start", "stopper_loss"):  # Those releases did not log these.
+            found.pop(key, None)
+        assert found == pytest.approx(entry, rel=1e-4)
     assert len(taken) == updates
 
 

@@ -82,6 +82,11 @@ def by_length(finished, tmp_path):
     return *runs, hops
 
 
+def as_a_file(run):
+    path = run / "predictions/icap.test.jsonl"
+    return ["--predictions", path, "--dataset", "world", "--sizes", 0, 0, 7]
+
+
 def exact(by_hops):
     return {length: scores["exact"] for length, scores in by_hops.items()}
 
@@ -102,16 +107,7 @@ def test_by_hops_splits_a_run_a_mean_a_comparison_and_a_file(by_length, capsys):
     lines = output(capsys, short, long, "--compare", "--by-hops").replace(" ", "")
     assert "|icap|1|exact|100.0|0.0|-100.0|" in lines and "|icap|2|exact|0.0|100.0|+100.0|" in lines
 
-    file = [
-        "--predictions",
-        short / "predictions/icap.test.jsonl",
-        "--dataset",
-        "world",
-        "--sizes",
-        0,
-        0,
-        7,
-    ]
+    file = as_a_file(short)
     assert printed(capsys, *file, "--by-hops")["by_hops"] == {"predictions": of_run}
     for flags in ([short], file):
         assert f"2 hops ({hops.count(2)})" in output(capsys, *flags, "--by-hops")
@@ -121,16 +117,7 @@ def test_by_hops_gives_a_table_a_column_and_a_figure_a_panel_for_each_length(
     by_length, capsys, tmp_path
 ):
     short, long, hops = by_length
-    file = [
-        "--predictions",
-        short / "predictions/icap.test.jsonl",
-        "--dataset",
-        "world",
-        "--sizes",
-        0,
-        0,
-        7,
-    ]
+    file = as_a_file(short)
     for flags, column in [
         ([short], "score"),
         (file, "score"),

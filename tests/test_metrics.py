@@ -17,7 +17,7 @@ def test_scores_equal_those_of_the_authors_scripts(shared, capsys, name):
     expected = json.loads((shared / "scoring" / "expected.json").read_text())[path.name]
     where = ["--dataset", name, "--split", "valid", "--data-dir", shared / "data"]
     found = printed(capsys, "--predictions", path, *where)
-    found.pop("cautions", None)  # LoT repeats some of its questions.
+    assert bool(found.pop("cautions", None)) == (name == "lot")  # Only LoT repeats questions.
     assert 0 < found.pop("exact") < 100 and found == pytest.approx(expected, abs=0.01)
 
 

@@ -164,13 +164,8 @@ def test_sampling_is_seeded_and_its_seeds_are_averaged(finished, tmp_path, capsy
     runs = [variant(finished, tmp_path / str(i), *flags, seed) for i, seed in enumerate([1, 1, 2])]
     first, again, other = (Run.open(run).predictions("icap") for run in runs)
     assert first == again != other
-    assert printed_after(capsys, runs[0], runs[2])["trainings"]["icap"] == 2
+    assert printed(capsys, runs[0], runs[2])["trainings"]["icap"] == 2
     assert output(capsys, runs[0], "--ask", "Who") == output(capsys, runs[0], "--ask", "Who")
-
-
-def printed_after(capsys, *flags):
-    capsys.readouterr()
-    return printed(capsys, *flags)
 
 
 def test_recall_leaves_the_callers_random_numbers_alone(parts, sampling):
@@ -189,7 +184,7 @@ def test_a_method_can_be_asked_and_probed_before_it_has_recalled(finished, tmp_p
     assert not results(Run.open(run))["rows"]
     stored = Run.open(finished).predictions("icap-stopper")[0]
     assert evaluate.load(run).ask(stored["question"]).facts == stored["recalled"]
-    assert printed_after(capsys, run, "--probe")["row"] == "icap"
+    assert printed(capsys, run, "--probe")["row"] == "icap"
     assert "no row prefix yet" in refusal(
         evaluate.main, [str(run), "--ask", "Who", "--row", "prefix"]
     )

@@ -51,13 +51,15 @@ def test_the_report_is_self_contained_and_users_text_stays_text(tmp_path):
     assert text in texts and {"layer 1", "Why chains fail", "enhance"} <= set(texts)
 
 
-def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished):
+def test_the_report_explains_itself_and_sets_a_baseline_beside_icap(finished, monkeypatch):
+    monkeypatch.setattr("icap.report.steps._CHANCE", 30)  # Models this narrow never beat chance.
     page = page_of(finished)
     for part in ("<dt>Evi.R*</dt>", "<dt>-taught</dt>", "--width 16", "2 hops", "never taught"):
         assert part in page
     assert re.search(
         "(?s)<small>icap-stopper</small>.*?<small>(prompt|prefix|finetune|pointer)", page
     )
+    assert re.search(r"prompts nearest to: (\S+ \(-?\d\.\d\d\)(, )?)+<", page)
 
 
 def test_a_report_is_not_written_over_a_folder(finished):

@@ -196,7 +196,9 @@ def test_a_stored_run_of_any_format_can_be_held_to_its_facts(name, tmp_path, cap
     assert json.loads(asked)["recalled"][0] in old.known()
     if name == "1":  # It does not say where its data is, and --from needs that.
         return
-    flags = ["--stage", "recall", "--only-taught", "--beams", 2, "--ignore-edits"]
+    flags = ["--stage", "recall", "--only-taught", "--beams", 2]
+    if name == "7":  # In today's format, a later edit to enhancement's files would refuse --from.
+        flags.append("--ignore-edits")
     new = Run.open(variant(folder, tmp_path / "new", *flags))
     assert {*new.chains("icap-taught", "test", new.gold)[0]} <= old.known().keys()
     assert new.fingerprint("icap") == old.fingerprint("icap")
