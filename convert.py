@@ -1,15 +1,17 @@
 """Make a folder for `--dataset` from a table of triples, or 2Wiki, R4C or LoT as published."""
 
 import argparse
+from collections import Counter
 from pathlib import Path
 
-from icap.corpora.published import published_splits
-from icap.corpora.records import write_splits
-from icap.corpora.tables import read_triples
-from icap.corpora.triples import dataset_rows
-from icap.errors import explained
+from icap.errors import UserError, explained
+from icap.files import json_lines, read_text, write
+from icap.tools.published import published_splits
+from icap.tools.tables import read_triples
+from icap.tools.triples import dataset_rows
 
 
+@explained()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
@@ -47,13 +49,24 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("r4c, and only r4c, needs --hotpot for its questions and answers")
     if not 0 < args.train_share <= 1 or (args.train_share < 1 and not args.train):
         parser.error("--train-share needs --train, and must be above 0 and at most 1")
-    with explained():
-        if is_table:
-            facts = read_triples(args.table, args.columns or (), args.wide, args.separator)
-            splits = dataset_rows(facts, args.hops or 3, args.seed)
-        else:
-            splits = published_splits(args.format, paths, args.hotpot, args.train_share, args.seed)
-        print(write_splits(splits, args.out))
+    if is_table:
+        facts = read_triples(args.table, args.columns or (), args.wide, args.separator)
+        splits = dataset_rows(facts, args.hops or 3, args.seed)
+    else:
+        splits = published_splits(args.format, paths, args.hotpot, args.train_share, args.seed)
+
+    outputs = {args.out / f"{name}.jsonl": rows for name, rows in splits.items()}
+    for path, rows in outputs.items():
+        # A file that already holds just this is from an attempt that was cut short.
+        if path.exists() and read_text(path) != json_lines(rows):
+            raise UserError(f"{path} exists. Delete it, or choose another --out.")
+        if not rows:
+            raise UserError(f"no rows are left for {path}")
+    for path, rows in outputs.items():
+        write(path, json_lines(rows))
+    for path, rows in outputs.items():
+        hops = dict(sorted(Counter(len(row["facts"]) for row in rows).items()))
+        print(f"{path}: {len(rows)} questions, by their number of hops {hops}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Facts and their wording, questions with their chains, and the training pairs of each stage.
 
-The datasets themselves come from `icap/corpora/`.
+The datasets themselves come from `icap/corpora.py`.
 """
 
 import math
@@ -11,13 +11,12 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from icap.errors import UserError
-from icap.lists import chunks, listed, sample
-from icap.single_pass import JOINER
-from icap.text import words_in
+from icap.errors import Item, UserError, listed
+from icap.tokenizer import words_in
 from settings import AUTHORS_TEMPLATE, Settings
 
 SPLITS = ("train", "valid", "test")
+JOINER = "; "  # It stands between the facts of a single pass.
 
 
 class Triple(NamedTuple):
@@ -106,9 +105,14 @@ class Dataset:
     clozes: Clozes  # the facts that the PLM is to memorise
     steps: int  # how many facts every iterative method recalls
     template: Template = Template()
-    # More training questions, whose facts the PLM does not memorise. The paper has none.
-    extra: list[Example] = field(default_factory=list)
     has_lists: bool = False  # The clozes are LoT's lists, and `with_items` has yet to see them.
+
+    @staticmethod
+    def of(splits: Splits, template: Template | None = None) -> "Dataset":
+        """Make a dataset from the "train", "valid" and "test" questions."""
+        template = template or Template()
+        steps = max(len(example.facts) for example in splits["train"])
+        return Dataset(splits, clozes_of(splits, template), steps, template)
 
     @property
     def examples(self) -> list[Example]:
@@ -201,7 +205,7 @@ def for_training(dataset: Dataset, settings: Settings) -> Dataset:
         raise UserError(f"--train-questions {wanted} is too many: there are {len(train)} to choose")
     train = sample(train, wanted, f"{settings.seed} questions")
     splits = dataset.splits | {"train": train, "valid": short(dataset.splits["valid"])}
-    return replace(dataset, splits=splits, extra=short(dataset.extra))
+    return replace(dataset, splits=splits)
 
 
 class Pair(NamedTuple):
@@ -210,7 +214,7 @@ class Pair(NamedTuple):
     context: Context
     target: str
     last: bool = True  # whether the target ends its chain, which is the stopper's label
-    # The paper leaves the rest empty. Our training noise, in `icap/extras/`, fills it in.
+    # The paper leaves the rest empty. Our training noise, in `icap/extras.py`, fills it in.
     source: list[int] | None = None  # tokens for the PLM to read in place of the context
     lead: tuple[int, ...] = ()  # tokens that stand in for the decoder's prompts
     given: int = 0  # how many of the target's first tokens the loss leaves out
@@ -242,6 +246,22 @@ def single_pass_pairs(examples: list[Example]) -> list[Pair]:
     return [Pair((example.question,), JOINER.join(example.facts)) for example in examples]
 
 
+def split_chains(texts: list[str], taught: Iterable[str]) -> list[list[str]]:
+    """Cut the text of each single pass into its facts, at every "; ".
+
+    A name can contain "; " too. If a taught fact has "Love; Actually", no text is cut between
+    those two words.
+    """
+    seam = re.compile(f"([^ ;]*){JOINER}(?=([^ ;]*))")
+    inside = {words for fact in taught if JOINER in fact for words in seam.findall(fact)}
+    chains = []
+    for text in texts:
+        starts = [match.end() for match in seam.finditer(text) if match.groups() not in inside]
+        spans = pairwise([0, *starts, len(text) + len(JOINER)])
+        chains.append([text[start : stop - len(JOINER)] for start, stop in spans])
+    return chains
+
+
 def reader_pairs(examples: list[Example], chains: Chains) -> list[Pair]:
     """Reading: q and a chain -> the answer. The chain may be gold, recalled or empty."""
     return [
@@ -259,5 +279,13 @@ def epochs(
         number, index = divmod(step - 1, per_epoch)
         if index == 0 or step == done + 1:
             # Only the seed decides an epoch's order, so a resumed run gets the same batches.
-            batches = chunks(random.Random(f"{seed} {number}").sample(pairs, len(pairs)), size)
-        yield step, batches[index], index + 1 == per_epoch or step == steps
+            shuffled = random.Random(f"{seed} {number}").sample(pairs, len(pairs))
+        batch = shuffled[index * size : (index + 1) * size]
+        yield step, batch, index + 1 == per_epoch or step == steps
+
+
+def sample(items: Sequence[Item], size: int, seed: str) -> list[Item]:
+    """Draw `size` items, or for 0 all, in their order. A larger sample holds every smaller one."""
+    order = list(range(len(items)))
+    random.Random(seed).shuffle(order)
+    return [items[i] for i in sorted(order[: size or None])]

@@ -7,27 +7,24 @@ import icap  # noqa: F401  It comes before torch, because it sets how torch's th
 
 # isort: split
 import argparse
+import json
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import data
 from data import SPLITS, Chains, Context, Dataset, Example, Pair, Prediction
-from icap import extras
-from icap.devices import Machine, dtype_name, seed_everything
-from icap.errors import UserError
-from icap.fast_ops import held_in
-from icap.flag_types import COUNT
-from icap.lists import listed
-from icap.rows import KINDS, Row, Scope
-from icap.text import tidy, visible
+from icap import rows, source
+from icap.devices import Machine, dtype_name, held_in, keeping_random_state, seed_everything
+from icap.errors import UserError, explained, listed, printable
+from icap.files import tidy
+from icap.rows import Question, Results, Row, Scope, Scores
+from icap.runs import Run
 from prompter import Chain, Method, recall, recall_at_once
-
-if TYPE_CHECKING:
-    from icap.report.reasoner import Reasoner
-    from icap.runs.folder import Run
+from settings import flag
 
 Where = Machine | None  # With no machine, a model runs where it already is.
 
@@ -35,19 +32,18 @@ Where = Machine | None  # With no machine, a model runs where it already is.
 def recall_chains(
     method: Method, questions: list[str], scope: Scope, kind: str = "", machine: Where = None
 ) -> list[Chain]:
-    """Recall a chain for each question. `kind` may be "stopper", "single", "taught" or your own.
+    """Recall a chain for each question. `kind` may be "", "stopper", "single" or "taught".
 
     A `Scope` holds what recall must know of the dataset, such as the number of facts in a chain.
     """
     for number, question in enumerate(listed(questions, "the questions"), 1):
         if not method.fits((question,)):
             raise UserError(f"question {number} is too long for this method's models")
-    added_way = KINDS[kind].recall  # A kind that you add to `KINDS` has one.
+    if kind not in ("", "stopper", "single", "taught"):
+        raise UserError(f"there is no way to recall a row of the kind {kind}. Choose another.")
     taught = scope.trie if kind == "taught" else None
 
     def recall_batch(batch: list[str]) -> list[Chain]:
-        if added_way:
-            return added_way(method, batch, scope)
         if kind == "single":
             return recall_at_once(method, batch, scope.steps * scope.limit, scope.taught)
         chains = recall(method, batch, scope.steps, scope.limit, taught)
@@ -62,18 +58,10 @@ def read_answers(
     """Give the reader each question with its chain, and return the answers."""
     pairs = zip(listed(questions, "the questions"), chains, strict=True)
     contexts: list[Context] = [(question, *listed(chain, "a chain")) for question, chain in pairs]
-    say = partial(extras.answer_after_citing, reader) if reader.settings.cite else reader.say
-    outputs = in_batches(reader, machine, partial(say, limit=scope.limit), contexts, "answer")
+    outputs = in_batches(
+        reader, machine, partial(reader.say, limit=scope.limit), contexts, "answer"
+    )
     return [text for text, _ in outputs]
-
-
-def answer(run: "Run", row: Row, chains: Chains) -> list[str]:
-    """Answer a run's test questions with the row's trained reader, or on LoT with the rule."""
-    questions = [example.question for example in run.gold]
-    if run.gold[0].hypernym and row != "qa":
-        return list(map(lot_rule, questions, map(list, chains)))
-    reader = run.load(row.reader)
-    return read_answers(reader, questions, chains, run.scope(reader), run.machine)
 
 
 def lot_rule(hypothesis: str, facts: Sequence[str]) -> str:
@@ -131,7 +119,7 @@ def in_batches(
         seed_everything(seed, batch)
         return work(batch)
 
-    with held_in(machine.dtype, method.frozen_matrices()), machine.keeping_random_state():
+    with held_in(machine.dtype, method.frozen_matrices()), keeping_random_state(machine.device):
         return machine.map(seeded_work, items, label)
 
 
@@ -141,7 +129,7 @@ def in_batches(
 
 def _plain(text: str) -> str:
     """Return the form in which texts are compared: case, spacing and Unicode form never count."""
-    return tidy(visible(text)).lower()
+    return tidy(text).lower()
 
 
 def contains(facts: Sequence[str], text: str) -> bool:
@@ -196,25 +184,48 @@ def score(examples: list[Example], chains: Chains, answers: Sequence[str] = ()) 
     if listed(answers, "the answers"):
         for prediction, text in zip(predictions, answers, strict=True):
             prediction["answer"] = text
-    return {m: percent(scores.values()) for m, scores in by_metric(examples, predictions).items()}
+    return {m: rows.percent(s.values()) for m, s in by_question(examples, predictions).items()}
 
 
-def by_metric(
-    examples: list[Example], predictions: list[Prediction]
-) -> dict[str, dict[int, float]]:
-    """For each metric, return the score of each question that it applies to, by its number."""
-    scores: dict[str, dict[int, float]] = {}
+def by_question(examples: list[Example], predictions: list[Prediction]) -> Scores:
+    """For each metric, return the score of each question that it applies to."""
+    scores: Scores = {}
     for number, (example, prediction) in enumerate(zip(examples, predictions, strict=True)):
+        question = Question(number, example.question, len(example.facts))
         for metric, value in score_one(example, prediction).items():
-            scores.setdefault(metric, {})[number] = float(value)
+            scores.setdefault(metric, {})[question] = float(value)
     return scores
 
 
-def percent(values: Collection[float]) -> float:
-    return 100 * sum(values) / len(values)
+# Saved runs.
 
 
-# Saved runs. `icap/report/` opens them, and recalls, answers and scores with the functions above.
+def scores_of(run: Run) -> dict[Row, Scores]:
+    """Score each row of a run. A row that was given its chains is scored only on its answers."""
+    by_row = {}
+    for row in run.rows():
+        defaults = {"stopped": True} if row.kind == "stopper" else {}
+        scores = by_question(run.gold, [defaults | each for each in run.predictions(row)])
+        by_row[row] = {m: scores[m] for m in scores if row.recalls or m in ("em", "f1")}
+    return by_row
+
+
+def results(run: Run, by_row: dict[Row, Scores]) -> Results:
+    """Return what `--json` prints for a run with these scores."""
+    is_lot = bool(run.gold[0].hypernym)
+    additions = rows.additions(run.settings, list(by_row), bool(run.relations), is_lot)
+    result: Results = {"additions": list(dict.fromkeys(additions + run.additions))}
+    if run.known():
+        result["knowledge"] = rows.percent(run.known().values())
+    optional = {"predates": run.predates, "cautions": run.cautions()}
+    result |= {key: value for key, value in optional.items() if value}
+    result |= {"rows": {}, "parameters": {}, "bounds": {}, "intervals": {}}
+    for row, scores in by_row.items():
+        result["rows"][row] = rows.means(scores)
+        result["parameters"][row] = run.trained.get(row.training, 0)
+        result["bounds"][row] = {m: rows.bounds(v.values()) for m, v in scores.items()}
+        result["intervals"][row] = {m: rows.half_width(v.values()) for m, v in scores.items()}
+    return result
 
 
 def load(
@@ -223,17 +234,49 @@ def load(
     device: str | None = None,
     dtype: str | None = None,
     only_taught: bool = False,
-) -> "Reasoner":
+) -> Any:
     """Open a run folder for questions. By default this takes iCAP with its stopper."""
-    from icap.report import commands, reasoner
+    reasoner = import_module("icap.tools.ask").Reasoner
+    return reasoner(Run.open(path).on(device, dtype), row, only_taught)
 
-    return reasoner.Reasoner(commands.open_on_device(path, device, dtype), row, only_taught)
+
+# A command has to fit one of these forms, each of which names its tool in `icap/tools/`.
+_DATA = "--dataset [--split] [--seed] [--sizes] [--template]"
+_FORMS = {
+    "RUN … [--against] [--by-hops] [--json]": "compare",
+    "RUN RUN … --compare [--by-hops] [--json]": "compare",
+    "RUN --report [--row] [--by-hops]": "report",
+    "RUN RUN … --compare --report [--row] [--by-hops]": "report",
+    "RUN --errors [--row] [--json]": "failures",
+    "RUN --probe [--row] [--by-hops] [--json]": "probe",
+    "RUN --ask [--row] [--only-taught] [--json]": "ask",
+    "RUN --ask-file [--row] [--only-taught] [--json]": "ask",
+    f"--predictions {_DATA} [--by-hops] [--json]": "predictions",
+    f"--predictions {_DATA} --report [--by-hops]": "report",
+    f"--predictions {_DATA} --errors [--json]": "failures",
+    f"--overlap {_DATA} [--json]": "predictions",
+}
 
 
+@explained()
 def main(argv: list[str] | None = None) -> None:
-    from icap.report import commands
-
-    commands.carry_out(build_parser(), argv)
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    given = {
+        f"--{flag(name)}" for name, value in vars(args).items() if value != parser.get_default(name)
+    }
+    given -= {"--runs", "--device", "--dtype", "--data-dir"}
+    for form, tool in _FORMS.items():
+        needed = set(re.findall(r"(?<!\[)--[\w-]+", form))
+        spare_runs = len(args.runs) - form.count("RUN")
+        has_runs = spare_runs == 0 or (spare_runs > 0 and "…" in form)
+        if has_runs and needed <= given <= set(re.findall(r"--[\w-]+", form)):
+            source.require_fresh()
+            records, blocks = import_module(f"icap.tools.{tool}").main(args)
+            lines = "\n".join(map(json.dumps, records))
+            print(lines if args.json else printable("\n\n".join(filter(None, blocks))))
+            return
+    parser.error("\n  ".join(["the arguments must fit one of these forms:", *_FORMS]))
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -262,7 +305,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--split", type=str.lower, choices=SPLITS, default="test", help="default: test")
     add("--data-dir", type=Path, default=Path("data"), help="the paper's data (default: data)")
     add("--seed", type=int, default=0, help="the seed of the built-in world and of the slice")
-    add("--sizes", type=COUNT, nargs=3, default=[0, 0, 0], metavar="N", help="as in train.py")
+    add("--sizes", type=int, nargs=3, default=[0, 0, 0], metavar="N", help="as in train.py")
     add("--template", type=tidy, help="the file's wording, if it is not that of a preset")
     return parser
 

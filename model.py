@@ -1,7 +1,7 @@
 """The paper's two pretrained models: BART is the PLM, and RoBERTa or BERT is the prompter.
 
 Both are ordinary transformers, built from one attention class and one layer class. `Prompts` lists
-the places where a prompt can enter BART, and `load_model` loads the pretrained weights.
+the places where a prompt can enter BART. `icap/pretrained.py` loads the pretrained weights.
 
 For speed, a batch is *packed*: its sequences stand end to end, so that no linear layer computes
 anything for padding. Only attention needs a padded grid, with one row for each sequence.
@@ -15,18 +15,15 @@ Shapes: B sequences, T tokens in the longest one, N tokens in all, S keys, L pro
 D width, H heads, V vocabulary.
 """
 
-import re
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from icap.devices import Linear, fused_is_faster, linear, send
 from icap.errors import UserError
-from icap.fast_ops import Linear, fused_is_faster, linear, send
-from icap.tensors import copy_tensors, read_weights
 
 Ids = list[list[int]]  # one list of token ids for each sequence
 # The PLM's encoder reads its prompts at this index of `<s> text </s>`. -1 puts them after the text.
@@ -248,6 +245,10 @@ class Stack(nn.Module):
         depth = config.decoder_layers if decoder else config.layers
         self.layers: Any = nn.ModuleList(Layer(config, decoder) for _ in range(depth))
 
+    def train(self, mode: bool = True) -> "Stack":
+        """Switch dropout on or off as usual, but leave it off if the weights are frozen."""
+        return super().train(mode and any(weight.requires_grad for weight in self.parameters()))
+
     def forward(
         self,
         x: Tensor,
@@ -399,71 +400,3 @@ class Bart(nn.Module):
             x, rows, _ = embed(self.tokens, [output[step:] for output in outputs])
             states = self.decoder(x, rows, start=start + step, sources=memories, caches=caches)
         return outputs
-
-
-# Each pair rewrites one piece of our name for a parameter into Hugging Face's, in this order.
-BART_NAMES = [
-    ("tokens.", "shared."),
-    ("logit_bias", "final_logits_bias"),
-    (".positions.", ".embed_positions."),
-    (".norm.", ".layernorm_embedding."),
-    (".attention.", ".self_attn."),
-    (".attention_norm.", ".self_attn_layer_norm."),
-    (".cross.", ".encoder_attn."),
-    (".cross_norm.", ".encoder_attn_layer_norm."),
-    (".query.", ".q_proj."),
-    (".key.", ".k_proj."),
-    (".value.", ".v_proj."),
-    (".out.", ".out_proj."),
-    (".up.", ".fc1."),
-    (".down.", ".fc2."),
-    (".final_norm.", ".final_layer_norm."),
-]
-ENCODER_NAMES = [
-    ("tokens.", "embeddings.word_embeddings."),
-    ("token_types.", "embeddings.token_type_embeddings."),
-    ("encoder.positions.", "embeddings.position_embeddings."),
-    ("encoder.norm.", "embeddings.LayerNorm."),
-    (".layers.", ".layer."),
-    (".attention.", ".attention.self."),
-    (".self.out.", ".output.dense."),
-    (".attention_norm.", ".attention.output.LayerNorm."),
-    (".up.", ".intermediate.dense."),
-    (".down.", ".output.dense."),
-    (".final_norm.", ".output.LayerNorm."),
-]
-# BART's one embedding table is stored under any of these names, or under several.
-TIED = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
-# These keys belong to task heads and bookkeeping. Any other unknown key is an error.
-IGNORED = r"(classifi\w+|qa_outputs|lm_head|cls|pooler)\..*|.*\.(version|position_ids)"
-Model = TypeVar("Model", Bart, Encoder)
-
-
-def under_their_names(model: nn.Module) -> dict[str, Tensor]:
-    """Return the model's tensors under the names that Hugging Face gives them."""
-    renamed = {}
-    for key, tensor in model.state_dict().items():
-        for ours, theirs in BART_NAMES if isinstance(model, Bart) else ENCODER_NAMES:
-            key = key.replace(ours, theirs)
-        renamed[key] = tensor
-    return renamed
-
-
-def load_model(model_class: type[Model], config: Config, name: str | Path) -> Model:
-    """Build a model with the weights in the safetensors of a folder or of a hub repository."""
-    weights: dict[str, Tensor] = {}
-    for key, tensor in read_weights(name).items():
-        key = re.sub(r"^(model|roberta|bert)\.", "", key)
-        key = key.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-        if config.kind == "bart" and key in (*TIED, "shared.weight"):
-            first = weights.setdefault("shared.weight", tensor)
-            if first is not tensor and not torch.equal(first, tensor):
-                raise UserError(f"{name} has untied embeddings ({key}), which are not implemented")
-        elif not re.fullmatch(IGNORED, key):
-            weights[key] = tensor
-    if config.kind == "bart":
-        weights.setdefault("final_logits_bias", torch.zeros(1, config.vocabulary))
-    with torch.device("meta"):  # This skips the random initialisation.
-        model = model_class(config)
-    copy_tensors(weights, under_their_names(model.to_empty(device="cpu")), name)
-    return model.eval()

@@ -7,82 +7,28 @@ make the PLM say c_j. A baseline uses the same prompts at every step, and iCAP w
 Shapes: B batch, Le and Ld encoder and decoder prompt lengths, D PLM width, d prompter width.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from data import Context, Dataset, Pair, Template, with_items
-from icap import building
-from icap.devices import seed_everything
-from icap.fast_ops import send
-from icap.lists import listed
+from data import Context, Dataset, Pair, split_chains, with_items
+from icap.devices import seed_everything, send
+from icap.errors import listed
+from icap.method import Parts, PromptedPLM, describe
 from icap.search import Trie, beam_search
-from icap.single_pass import split_chains
-from icap.tokenizer import Tokenizer
-from model import Bart, Encoder, Ids, Prompts, Stack
+from model import Prompts
 from settings import Settings
 
-Generate = Callable[[Ids, Prompts, int], Ids]  # a way to decode, such as `Bart.generate`
 Losses = dict[str, Tensor]  # terms of the objective, by name
 
 
-@dataclass(frozen=True)
-class Parts:
-    """Everything that a method is built from. `build_parts`, at the end of the file, makes one."""
-
-    plm: Bart
-    tokenizer: Tokenizer
-    settings: Settings
-    lengths: tuple[int, int] | None  # (Le, Ld), or None for those of the method's recipe
-    new_prompter: Callable[[], tuple[Encoder, Tokenizer]] | None = None
-    relations: Sequence[str] = ()
-    template: Template = Template()
-    limit: int = 0  # the most tokens in a recalled fact or an answer
-
-    def load_prompter(self) -> tuple[Encoder, Tokenizer]:
-        """Return an untrained prompter and its tokenizer."""
-        assert self.new_prompter, "these parts were put together without a prompter"
-        prompter, tokenizer = self.new_prompter()
-        if self.settings.freeze_embeddings:
-            prompter.tokens.requires_grad_(False)
-        if self.settings.freeze_prompter:
-            prompter.requires_grad_(False)
-        if self.settings.copies_embeddings:  # This is our stand-in for a pretrained prompter.
-            prompter.tokens.load_state_dict(self.plm.tokens.state_dict())
-        return prompter, tokenizer
-
-
-class Method(nn.Module):
-    """A frozen PLM and a way to prompt it. This base class adds no prompt at all."""
-
-    has_prompter = False  # It calls `parts.load_prompter`.
-    has_stopper = False  # It gives the probability that a step is the last.
-    has_lengths = True  # Its numbers of prompts can be chosen, as with --icap-lengths.
-    has_single_pass = True  # It can also be trained to say the whole chain at once.
-    recipe_name = "icap"  # Built by hand, the method takes its prompts' lengths from this recipe.
-    # The method's own hyperparameters, with their defaults. {"depth": 2} adds the flag --depth.
-    options: ClassVar[dict[str, Any]] = {}
-
-    def __init__(self, parts: Parts) -> None:
-        super().__init__()
-        self.parts = parts
-        self.plm = parts.plm.requires_grad_(False)
-        self.tokenizer = parts.tokenizer
-        self.settings = parts.settings
-        self.lengths = parts.lengths or self.settings.recipe(self.recipe_name).lengths  # (Le, Ld)
-
-    def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
-        """Return the prompts for these contexts, and the stopper's logits [B, 2] if it has any."""
-        return Prompts(), None
-
-    def source(self, context: Context) -> list[int]:
-        """Return the tokens that the PLM's encoder reads beside the prompts."""
-        return self.tokenizer.join(context)
+class Method(PromptedPLM):
+    """A frozen PLM with the paper's objective. A method supplies `prompt`, as iCAP does below."""
 
     def forward(self, pairs: list[Pair]) -> tuple[Tensor, Losses, Tensor]:
         """The paper's objective. Return the PLM's loss, the others, and which tokens were right.
@@ -108,67 +54,6 @@ class Method(nn.Module):
     def auxiliary_losses(self, pairs: list[Pair], prompts: Prompts, logits: Tensor) -> Losses:
         """A method may add losses here. Each is logged apart, and none helps to pick the epoch."""
         return {}
-
-    def logits(self, pairs: list[Pair], prompts: Prompts) -> Tensor:
-        """Run the prompted PLM on the gold facts. There is a row for each token to predict."""
-        sources = [pair.source or self.source(pair.context) for pair in pairs]
-        return self.plm(sources, [self.tokenizer.encode(pair.target) for pair in pairs], prompts)
-
-    def labels(self, pair: Pair) -> list[int]:
-        return [*self.tokenizer.encode(pair.target), self.tokenizer.eos]
-
-    @torch.no_grad()
-    def say(
-        self,
-        contexts: list[Context],
-        limit: int,
-        generate: Generate | None = None,
-        prompts: Prompts | None = None,
-    ) -> list[tuple[str, float]]:
-        """For each context, return what the PLM says and the probability that the chain is over.
-
-        If you give `prompts`, the PLM gets those in place of the method's own.
-        """
-        generate = generate or self.plm.generate  # By default the PLM decodes greedily.
-        written, stop = self.prompt(contexts)
-        sources = [self.source(context) for context in contexts]
-        outputs = generate(sources, prompts or written, limit)
-        stops = [0.0] * len(contexts) if stop is None else stop.float().softmax(1)[:, 1].tolist()
-        return list(zip(map(self.tokenizer.decode, outputs), stops, strict=True))
-
-    def shown(self, contexts: list[Context]) -> list[Context]:
-        """Return the contexts that `say` gives the PLM, for display. A method may rewrite them."""
-        return contexts
-
-    def fits(self, context: Context) -> bool:
-        """Tell whether the models have enough positions for the context and the prompts."""
-        return len(self.tokenizer.join(context)) + self.lengths[0] <= self.plm.config.positions
-
-    def size(self, pair: Pair) -> int:
-        """Count the predictions that `forward` makes for a pair: the target's tokens, and </s>."""
-        return len(self.labels(pair))
-
-    @property
-    def limit(self) -> int:
-        """The most tokens that a recalled fact may have."""
-        return self.parts.limit
-
-    def option(self, name: str) -> Any:
-        """Return the value of one of `options`: the flag's if it was given, or else the default."""
-        return self.settings.options.get(name, self.options[name])
-
-    def frozen_matrices(self) -> list[Tensor]:
-        """List the matrices that are not trained. Under autocast they are held in 16 bits."""
-        matrices = [module.weight for module in self.modules() if isinstance(module, nn.Linear)]
-        return [w for w in (self.plm.tokens.weight, *matrices) if not w.requires_grad]
-
-    def train(self, mode: bool = True) -> "Method":
-        """Switch dropout on or off as usual, but leave it off in a frozen encoder or decoder."""
-        super().train(mode)
-        for module in self.modules():
-            if isinstance(module, Stack):
-                module.train(mode and any(weight.requires_grad for weight in module.parameters()))
-        return self
 
 
 class ICap(Method):
@@ -341,7 +226,6 @@ class FineTuning(Method):
 
 
 # A line here gives a method its name in --method, its flags and its rows of results.
-# `icap/extras/__init__.py` adds our own two methods to these four.
 METHODS: dict[str, type[Method]] = {
     "icap": ICap,
     "prompt": PromptTuning,
@@ -350,14 +234,22 @@ METHODS: dict[str, type[Method]] = {
 }
 
 
-def build_parts(dataset: Dataset, settings: Settings) -> Parts:
-    """Build the models that the settings name. A model from scratch gets the dataset's words."""
+def build_parts(dataset: Dataset, settings: Settings, run: Path | None = None) -> Parts:
+    """Build the models that the settings name. A model from scratch gets the dataset's words.
+
+    If the folder `run` holds an enhanced PLM, the parts have that one.
+    """
     dataset = with_items(dataset, settings)
-    config, tokenizer = building.describe("plm", settings.plm, dataset, settings)
+    plm = describe("plm", dataset, settings, run)
+    prompter = describe("prompter", dataset, settings, run)
     seed_everything(settings.training_seed, "enhance")
-    plm = building.build_bart(settings.plm, config, settings)
-    # Unlike an inner function, a partial can be pickled, so `torch.save(parts, path)` works.
-    new_prompter = partial(building.new_prompter, dataset, settings)
-    limit = dataset.limit(tokenizer.encode)
-    relations = dataset.relations
-    return Parts(plm, tokenizer, settings, None, new_prompter, relations, dataset.template, limit)
+    return Parts(
+        plm.build(),
+        plm.tokenizer,
+        settings,
+        prompter,
+        limit=dataset.limit(plm.tokenizer.encode),
+        template=dataset.template,
+        relations=dataset.relations,
+        triples=dataset.triples,
+    )

@@ -4,17 +4,18 @@ Each setting is also a flag of `train.py`. `python train.py --dataset 2wiki` tak
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from icap.errors import UserError
-from icap.text import tidy
+from icap.files import tidy
 
 SCRATCH = "scratch"  # A model of this name has random weights and one token for each word.
 # The authors' files are worded by their template, so do not edit it. Pass --template instead.
 AUTHORS_TEMPLATE = "{object} is {relation} of {subject}"
 SUBJECT_FIRST = "{relation} of {subject} is {object}"
 MOST_STEPS = 512  # No model here could read a chain of more facts.
+Values = dict[str, Any]  # settings by the names of their flags, such as {"icap-lr": 1e-4}
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,10 @@ class Recipe:
         steps = max(math.ceil(pairs / self.batch) * self.epochs, self.min_steps)
         return min(steps, most or steps)
 
-    def in_one_epoch(self, pairs: int, most: int = 0) -> tuple["Recipe", int]:
-        """Return a recipe with the same updates in a single epoch, and how many pairs it needs."""
-        batch = min(self.batch, pairs)
-        needed = max(self.steps(pairs, most) * batch, pairs)
-        return replace(self, epochs=1, batch=batch, min_steps=0), needed
-
 
 def _flag(default: Any, text: str, **how: Any) -> Any:
     """Declare a setting and its flag's help. `how` may have `choices`, `least` or `below`."""
-    return field(default=default, metadata={"text": text, **how})
+    return field(default=default, metadata={"help": text, **how})
 
 
 @dataclass(frozen=True)
@@ -53,7 +48,6 @@ class Settings:
     seed: int = 0
     sizes: tuple[int, int, int] = (0, 0, 0)
     template: str = _flag(AUTHORS_TEMPLATE, "the wording of a triple", type=tidy)
-    extra_questions: int = _flag(0, "give the pointer and the oracle this many more")
     # The models.
     preset: str = "tiny"
     plm: str = SCRATCH
@@ -91,7 +85,6 @@ class Settings:
     clip_apart: bool = _flag(False, "clip the projection and the stopper separately")
     hide_context: bool = _flag(False, "hide the context from the PLM in half of iCAP's training")
     swap_names: bool = _flag(False, "vary the names that models would learn by heart")
-    cite: bool = _flag(False, "let readers say what decides a choice between names")
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -121,6 +114,27 @@ class Settings:
             if key in self.recipes:
                 return self.recipes[key]
         raise UserError(f"the settings have no recipe for {name}. Start from a preset's settings.")
+
+    def values(self) -> Values:
+        values: Values = asdict(self) | self.options | {"train_seed": self.training_seed}
+        for name, recipe in values.pop("recipes").items():
+            values |= {f"{name}-{part}": value for part, value in recipe.items()}
+        return {flag(name): value for name, value in values.items() if name != "options"}
+
+    def with_values(self, values: Values) -> "Settings":
+        """Undo `values`. A flag that these settings lack is ignored."""
+
+        def updated(fields: Values, prefix: str = "") -> Values:
+            new = {name: values.get(flag(prefix + name), old) for name, old in fields.items()}
+            return {name: tuple(v) if isinstance(v, list) else v for name, v in new.items()}
+
+        recipes = {name: Recipe(**updated(vars(r), f"{name}-")) for name, r in self.recipes.items()}
+        nested: Values = {"recipes": recipes, "options": updated(self.options)}
+        return Settings(**updated(vars(self)) | nested)
+
+
+def flag(name: str) -> str:
+    return name.replace("_", "-")
 
 
 TINY = Settings(
@@ -220,9 +234,8 @@ def preset(name: str | None, dataset: str, scatter: bool = True) -> Settings:
     if name == "small":
         return small
     if name == "pointer":
-        extra = 1500 if dataset == "2wiki" else 0
         recipes = small.recipes | {"oracle": Recipe(1e-4, 1, 8, min_steps=100)}
-        return replace(small, preset=name, recipes=recipes, extra_questions=extra)
+        return replace(small, preset=name, recipes=recipes)
     column = PAPER_DATASETS.index(dataset) if dataset in PAPER_DATASETS else 0
     recipes = {training: Recipe(*row[column]) for training, row in _AUTHORS_RECIPES.items()}
     # The authors' repository has no script for these three, so we chose their recipes.

@@ -1,5 +1,6 @@
 """Inside a step: the PLM's states, what the models attend to, and the words nearest the prompts."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 
 from data import Context
 from model import Attention, Layer, Prompts, Stack, attention_weights, embed
-from prompter import ICap, Method
+from prompter import Method
 
 
 class Inside(NamedTuple):
@@ -89,20 +90,24 @@ class Word(NamedTuple):
 
 
 @torch.no_grad()
-def word_attention(method: ICap, context: tuple[str, ...]) -> list[Word]:
-    """Return the slots' mean attention to each word. Special tokens and the slots are left out."""
-    if not len(method.slots):
+def word_attention(method: Any, context: tuple[str, ...]) -> list[Word]:
+    """Return the slots' mean attention to each word, if the prompter reads what iCAP's does."""
+    if not len(getattr(method, "slots", ())):
         return []
-    with _watching(method.prompter) as seen:
-        method.prompt([context])
-    layers = torch.cat([weights for block, weights in seen.items() if isinstance(block, Attention)])
     tokenizer = method.prompter_tokenizer
+    read = []
+    hook = method.prompter.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
+    with _watching(method.prompter) as seen, hook:
+        method.prompt([context])
+    if read != [[tokenizer.join(context)]]:
+        return []
+    layers = torch.cat([weights for block, weights in seen.items() if isinstance(block, Attention)])
     position = 1 + len(method.slots)
     weights = layers[:, :, 1:position].float().mean((1, 2)).cpu()  # [layers, T]
     words: list[tuple[int, str, Tensor]] = []
     for part, text in enumerate(context):
         for word, tokens in tokenizer.words(text):
-            words.append((part, word, weights[:, [position + i for i in tokens]].sum(1)))
+            words.append((part, word.strip(), weights[:, [position + i for i in tokens]].sum(1)))
         position += len(tokenizer.encode(text)) + len(tokenizer.separator)
     total = torch.stack([weight for _, _, weight in words]).sum(0).clamp_min(1e-30)
     return [Word(part, text, (weight / total).tolist()) for part, text, weight in words]
@@ -122,3 +127,12 @@ def nearest_words(method: Method, context: tuple[str, ...]) -> list[tuple[str, f
     table = method.plm.tokens.weight[: method.tokenizer.size]
     cosines, tokens = (F.normalize(torch.cat(sides).float()) @ F.normalize(table).T).max(1)
     return list(zip(map(method.tokenizer.word, tokens.tolist()), cosines.tolist(), strict=True))
+
+
+def beyond_chance(method: Method, nearest: list[tuple[str, float]]) -> dict[str, float]:
+    """Keep the words that a random vector would come so near to less than once in 1,000 times.
+
+    It exceeds a cosine of c with one of V words in D dimensions with a chance below V exp(-Dc²/2).
+    """
+    least = math.sqrt(2 * math.log(1000 * method.tokenizer.size) / method.plm.config.width)
+    return {word: cosine for word, cosine in nearest if cosine > least}

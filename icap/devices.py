@@ -1,32 +1,28 @@
-"""Where the work runs: the device, the precision and, under torchrun, the other processes."""
+"""Where the work runs: the device, the precision, other processes, and the faster kernels."""
 
 import ctypes
 import os
 import platform
 import random
-import re
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
-from icap import torchrun
-from icap.errors import UserError, tell, warn
-from icap.lists import chunks
+from icap.errors import TORCHRUN, Item, UserError, warn
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _UNUSABLE_GPU = f"torch {torch.__version__} cannot use this machine's GPU: see TORCH in the README."
+ONEDNN_WEIGHTS_PER_ROW = 12_000 if torch.backends.mkldnn.is_available() else torch.inf
 
 
 def seed_everything(*key: object) -> None:
@@ -35,22 +31,25 @@ def seed_everything(*key: object) -> None:
     torch.manual_seed(random.getrandbits(63))
 
 
+@contextmanager
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    """Undo any seeding afterwards, so that the caller's own random numbers do not repeat."""
+    state = random.getstate()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+    random.setstate(state)
+
+
 def dtype_name(dtype: str | torch.dtype) -> str:
     """Return "float32" for that, for "fp32" or for `torch.float32`. Likewise for the other two."""
     name = str(dtype).lower().removeprefix("torch.")
-    name = _DTYPES.get(name, name)
-    if name not in _DTYPES.values():
+    if name not in (*_DTYPES, *_DTYPES.values()):
         raise UserError(f"the dtype {dtype} is none of: {', '.join(_DTYPES)}")
-    return name
+    return _DTYPES.get(name, name)
 
 
-class _PlainLines(tqdm):
-    """A progress bar for a log file. It prints whole lines, at most a minute apart."""
-
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if msg is None and self.n != self.total:
-            tell(str(self))
-            self.mininterval: float = min(3 * self.mininterval, 60)
+def chunks(items: Sequence[Item], size: int) -> list[list[Item]]:
+    return [list(items[i : i + size]) for i in range(0, len(items), size)]
 
 
 @dataclass
@@ -73,50 +72,29 @@ class Machine:
         """Pick a machine. The default is CUDA in 16 bits, or else MPS or the CPU in float32."""
         device = _pick_device(device_name)
         if dtype is None and device.type == "cuda":
-            has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-            dtype = "bfloat16" if has_bf16 else "float16"
+            dtype = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         return Machine(device, getattr(torch, dtype_name(dtype or "fp32")), **options)
-
-    def hardware(self) -> dict[str, Any]:
-        """Describe what rounds the arithmetic, and so decides the luck of a training."""
-        if self.device.type == "cuda":
-            return {"processor": torch.cuda.get_device_name(self.device)}
-        if self.device.type != "cpu":
-            return {"processor": self.device.type}
-        return {"processor": _cpu_name(), "threads": torch.get_num_threads()}
 
     def progress(self, label: str, total: int, done: int = 0) -> tqdm:
         options: dict[str, Any] = {"desc": label, "total": total, "initial": done, "leave": False}
-        if not (label and self.rank == 0):  # Otherwise TQDM_DISABLE decides.
+        if not label or self.rank:  # Otherwise TQDM_DISABLE decides.
             options["disable"] = True
-        if sys.stderr.isatty():
-            return tqdm(**options)
-        line = "{desc}: step {n} of {total}{postfix}, {remaining} left"
-        return _PlainLines(**options, bar_format=line, delay=2, mininterval=2, miniters=1)
+        if not sys.stderr.isatty():  # A log file gets a line now and then.
+            line = "{desc}: step {n} of {total}{postfix}, {remaining} left\n"
+            options |= {"bar_format": line, "delay": 10, "mininterval": 10, "miniters": 1}
+        return tqdm(**options)
 
-    @contextmanager
-    def keeping_random_state(self) -> Iterator[None]:
-        """Undo any seeding afterwards, so that the caller's own random numbers do not repeat."""
-        state = random.getstate()
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            yield
-        random.setstate(state)
-
-    def write(self, action: Callable[[], object]) -> None:
+    def write(self, action: Callable[..., object], *arguments: object) -> None:
         """Let one process write while the others wait, so that all of them see the same files."""
         self.greatest(0)
         if self.rank == 0:
-            action()
+            action(*arguments)
         self.greatest(0)
 
     def forget_shapes(self) -> None:
         """Free the graph that MPS keeps for each shape, as packed batches seldom repeat one."""
         if self.device.type == "mps":
             torch.mps.empty_cache()
-
-    def shared(self, model: nn.Module) -> nn.Module:
-        """Wrap a model so that the processes average its gradients, if there are several."""
-        return DistributedDataParallel(model) if self.processes > 1 else model
 
     def pieces(self, batch: list[Item], model: nn.Module) -> Iterator[tuple[list[Item], int]]:
         """Yield this process's micro-batches, each with its loss's weight. Alone, that is 1."""
@@ -133,9 +111,10 @@ class Machine:
 
     def mean(self, value: Tensor) -> float:
         """Average a value over the processes. The CPU waits for the device here."""
+        total = value.clone()
         if self.processes > 1:
-            dist.all_reduce(value)
-        return value.item() / self.processes
+            dist.all_reduce(total)
+        return total.item() / self.processes
 
     def greatest(self, number: int) -> int:
         """Return the greatest of the processes' numbers, without waiting for any device."""
@@ -145,8 +124,8 @@ class Machine:
         return int(shared)
 
     def map(
-        self, work: Callable[[list[Item]], Iterable[Result]], items: Sequence[Item], label: str = ""
-    ) -> list[Result]:
+        self, work: Callable[[list[Item]], Iterable[Any]], items: Sequence[Item], label: str = ""
+    ) -> list[Any]:
         """Run `work` on batches of the items, with no gradient. Return the results in order.
 
         The processes divide the items among them, and each process gets all of the results.
@@ -154,7 +133,7 @@ class Machine:
         # Items of similar length share a batch, so they pad less and finish decoding together.
         order = sorted(range(len(items)), key=lambda i: -len(str(items[i])))
         mine = chunks(order[self.rank :: self.processes], self.micro_batch)
-        results: dict[int, Result] = {}
+        results: dict[int, Any] = {}
         # Decoding meets new shapes all the time, so it is never compiled.
         eager: Any = torch.compiler.set_stance("force_eager") if self.compile else nullcontext()
         mixed = self.dtype != torch.float32
@@ -164,62 +143,43 @@ class Machine:
                 results.update(zip(batch, work([items[i] for i in batch]), strict=True))
                 bar.update()
                 self.forget_shapes()
+        shares = [results] * self.processes
         if self.processes > 1:
-            shares: list[Any] = [None] * self.processes
             dist.all_gather_object(shares, results)
-            results = {i: result for share in shares for i, result in share.items()}
+        results = {i: result for share in shares for i, result in share.items()}
         return [results[i] for i in range(len(items))]
 
 
 CPU = Machine(torch.device("cpu"))
 
 
-def _cpu_name() -> str:
-    """Name the CPU. Virtual machines often give vague names, so Linux's model number is added."""
-    listing = Path("/proc/cpuinfo")
-    text = listing.read_text() if listing.exists() else ""
-    fields = dict(re.findall(r"(?m)^(model name|model)\s*: (.+)$", text))
-    if len(fields) == 2:
-        return f"{fields['model name']} (model {fields['model']})"
-    return platform.processor() or platform.machine()
-
-
 def _pick_device(name: str | None) -> torch.device:
-    available = {
-        "cuda": torch.cuda.is_available(),
-        "mps": torch.backends.mps.is_available() and not torchrun.launched(),
-        "cpu": True,
-    }
-    choices = [kind for kind in available if available[kind]]
+    has_mps = torch.backends.mps.is_available() and not TORCHRUN
+    available = {"cuda": torch.cuda.is_available(), "mps": has_mps, "cpu": True}
+    choices = list(filter(available.get, available))
     kind, _, index = str(name or choices[0]).lower().partition(":")
     if kind not in choices or (index and not index.isdigit()):
-        why = f" {_UNUSABLE_GPU}" if kind == "cuda" and shutil.which("nvidia-smi") else ""
-        raise UserError(f"--device {name} is not one of: {', '.join(choices)}.{why}")
+        raise UserError(f"--device {name} is not one of: {', '.join(choices)}")
     if kind != "cuda":
         return torch.device(kind)
-    number = torchrun.local_rank() if torchrun.launched() else int(index or 0)
-    if number >= torch.cuda.device_count():
-        raise UserError(f"there is no GPU {number}: found {torch.cuda.device_count()}")
+    number = int(TORCHRUN.get("LOCAL_RANK", index or 0))
     try:
         torch.cuda.set_device(number)
         torch.ones(1, device="cuda").item()  # This fails if torch has no kernels for the card.
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"{_UNUSABLE_GPU} Or pass --device cpu. It says: {cause}") from None
+        raise UserError(f"{_UNUSABLE_GPU} Or pass --device cpu. It says: {error}") from None
     return torch.device("cuda", number)
 
 
-def device_for(preset: str, name: str | None) -> str | None:
-    """Choose the device's name, or None for the default. MPS is too slow for the tiny models."""
-    if name is None and _pick_device(None).type == "mps" and preset == "tiny":
-        return "cpu"
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if name is None and shutil.which("nvidia-smi") and not (torch.cuda.is_available() or hidden):
+def device_for(preset: str, name: str | None) -> str:
+    """Choose the device, unless it is named. MPS is too slow for the tiny models."""
+    if not name and shutil.which("nvidia-smi") and not torch.cuda.is_available():
         warn(f"{_UNUSABLE_GPU} Going on with the CPU; --device cpu silences this.")
-    return name
+    kind = name or _pick_device(None).type
+    return "cpu" if not name and (kind, preset) == ("mps", "tiny") else kind
 
 
-def dtype_for(device: str | None, earlier: dict[str, str], pretrained: bool = False) -> str | None:
+def dtype_for(device: str, earlier: dict[str, str], pretrained: bool = False) -> str | None:
     """Choose the dtype's name, or None for the device's default.
 
     `earlier` has the dtype that a run last used on each kind of device. The run keeps it, unless
@@ -234,33 +194,77 @@ def dtype_for(device: str | None, earlier: dict[str, str], pretrained: bool = Fa
     return "bfloat16" if fast else None
 
 
-def _tune_cpu_memory() -> None:
-    # This stops glibc from returning large blocks to the system and fetching them again each step.
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        trim_threshold = -1  # These two are glibc's numbers for the options.
-        mmap_max = -4
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**31 - 1)
+@contextmanager
+def start(device: str | None, dtype: str | None, **options: Any) -> Iterator[Machine]:
+    """Set up a command's machine and, under torchrun, join the other processes."""
+    processes = int(TORCHRUN.get("WORLD_SIZE", 1))
+    rank = int(TORCHRUN.get("RANK", 0))
+    machine = Machine.on(device, dtype, rank=rank, processes=processes, **options)
+    if machine.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # This stops glibc from returning large blocks to the system, to fetch them at each step.
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
     # oneDNN would keep 1,024 kernels, but packed batches seldom repeat a shape.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "24")
-
-
-@contextmanager
-def start(
-    device: str | None, dtype: str | None, micro_batch: int = 64, compile: bool = False
-) -> Iterator[Machine]:
-    """Set up a command's machine and, under torchrun, join the other processes."""
-    rank = torchrun.rank()
-    processes = torchrun.processes()
-    options = {"micro_batch": micro_batch, "compile": compile, "rank": rank, "processes": processes}
-    machine = Machine.on(device, dtype, **options)
-    if machine.device.type == "cpu":
-        _tune_cpu_memory()
     if processes > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl" if machine.device.type == "cuda" else "gloo")
     yield machine
     if processes > 1:
         dist.barrier()  # A process that exits right after an exchange of tensors can abort.
         dist.destroy_process_group()
+
+
+# Faster forms of plain operations: a copy to the device, attention, a cast and a linear layer.
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to the device. From pinned memory, the CPU need not wait for the GPU."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def fused_is_faster(queries: Tensor) -> bool:
+    """Tell whether to use PyTorch's fused attention in place of the formula.
+
+    It is slower in bf16 on the CPU. On MPS it refuses dropout without a gradient, and is reported
+    to be wrong for the shapes of decoding.
+    """
+    return not (queries.is_mps or (queries.is_cpu and queries.dtype == torch.bfloat16))
+
+
+@contextmanager
+def held_in(dtype: torch.dtype, weights: Iterable[Tensor]) -> Iterator[None]:
+    """Hold frozen weights in 16 bits for a while, as autocast would cast them at every use.
+
+    Afterwards they have their 32 bits again, unless they were changed meanwhile.
+    """
+    originals = {w: w.data for w in weights if w.dtype == torch.float32 != dtype}
+    for weight in originals:
+        weight.data = weight.data.to(dtype)
+    try:
+        yield
+    finally:
+        for weight, original in originals.items():
+            weight.data = original if weight.equal(original.to(dtype)) else weight.data.float()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Compute x W' + b with the fastest kernel.
+
+    On the CPU, oneDNN is faster for a few tokens and a large W, as in decoding. It is slower for
+    W's gradient, so a W that is being trained takes the default kernel.
+    """
+    if torch.compiler.is_compiling() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
+        return F.linear(x, weight, bias)
+    trained = weight.requires_grad and torch.is_grad_enabled()
+    few_rows = weight.numel() > ONEDNN_WEIGHTS_PER_ROW * len(x)
+    if few_rows and not trained and x.dtype == torch.float32:
+        return F.linear(x.to_mkldnn(), weight, bias).to_dense()
+    return F.linear(x, weight, bias)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)

@@ -4,14 +4,25 @@ import io
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
-from icap import torchrun
+Item = TypeVar("Item")
+# Job scripts often export RANK or WORLD_SIZE for other programs, so they count only under torchrun.
+TORCHRUN = dict(os.environ) if "TORCHELASTIC_RUN_ID" in os.environ else {}
+OUT_OF_MEMORY = r"(?i)out of memory|can(no|')t allocate memory|bad_alloc|MemoryError"
 
 
 class UserError(Exception):
     pass
+
+
+def listed(items: Iterable[Item], what: str) -> list[Item]:
+    """Return the items as a list. A string is refused, as it would be read letter by letter."""
+    if isinstance(items, str):
+        raise UserError(f"{what} must be a list, not a string. Write [{items[:40]!r}] for one.")
+    return list(items)
 
 
 def printable(text: str) -> str:
@@ -22,7 +33,7 @@ def printable(text: str) -> str:
 
 def tell(message: str) -> None:
     """Print on stderr, from the first process only. Work goes on if nobody is reading."""
-    if torchrun.rank() == 0:
+    if TORCHRUN.get("RANK", "0") == "0":
         with suppress(OSError):
             print(printable(message), file=sys.stderr)
 
@@ -31,37 +42,19 @@ def warn(message: str) -> None:
     tell(f"warning: {message}")
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA, MPS, the CPU's allocator and the system each have their own words for it."""
-    signs = "out of memory|can't allocate memory|cannot allocate memory|bad_alloc"
-    return isinstance(error, MemoryError) or bool(re.search(signs, str(error).lower()))
-
-
 @contextmanager
-def explained(
-    interrupted: str = "Interrupted.", out_of_memory: str = "Close other programs."
-) -> Iterator[None]:
+def explained(interrupted: str = "Interrupted.") -> Iterator[None]:
     """Wrap a command's main function. Any other exception is a bug and keeps its traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every console can show every name.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
-        sys.stdout.flush()
-    except BrokenPipeError:  # `| head` causes this. Commands print last, so no work is lost.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
     except KeyboardInterrupt:
         tell(f"\n{interrupted}")
         sys.exit(130)
-    except Exception as error:
-        if not isinstance(error, UserError) and is_out_of_memory(error):
-            sys.exit(f"error: out of memory. {out_of_memory}")
-        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-            cause = str(error).strip().partition("\n")[0]
-            sys.exit(
-                "error: --compile failed. It needs a C++ compiler, and on a GPU Triton too. Run "
-                f"the command without that flag. torch says: {cause}"
-            )
-        if isinstance(error, UserError | OSError):
-            sys.exit(printable(f"error: {error}"))
+    except (UserError, OSError) as error:
+        sys.exit(printable(f"error: {error}"))
+    except (RuntimeError, MemoryError) as error:
+        if re.search(OUT_OF_MEMORY, repr(error)):
+            sys.exit("error: out of memory. In training, go on with a smaller --micro-batch.")
         raise

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from icap.fast_ops import send
+from icap.devices import send
 from model import Bart, Cache, Ids, Prompts, embed
 
 

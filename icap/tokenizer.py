@@ -9,80 +9,114 @@ import regex
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from icap.errors import UserError
-from icap.files import write_json, write_text
-from icap.lists import listed
-from icap.text import UNSPACED, WORD
-from icap.tokenizer_files import BART_ROLES, read_tokenizer
+from icap.errors import UserError, listed
+from icap.files import read_json, read_lines, read_text, write, write_json
 
-SPECIALS = list(BART_ROLES.values())
-# For a model from scratch, a word's signs are tokens of their own. A token has the space before it,
-# and any further space is a token too.
-TOKEN = rf" ?(?:(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}_])+|\S)|\s"
-_FOR_TRANSFORMERS: dict[str, Any] = {
-    "tokenizer_class": "PreTrainedTokenizerFast",  # BART's own class would ignore our vocabulary.
-    "model_input_names": ["input_ids", "attention_mask"],
-    "clean_up_tokenization_spaces": False,
+_ROLES = ("bos_token", "pad_token", "eos_token", "unk_token", "mask_token")
+SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+_BERT_SPECIALS = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
+_SCRIPTS = """Han Hiragana Katakana Bopomofo Yi Thai Lao Khmer Myanmar Tai_Tham Tai_Le New_Tai_Lue
+Javanese Balinese Tibetan"""  # These scripts are written without spaces.
+_UNSPACED = "".join(rf"\p{{{script}}}" for script in _SCRIPTS.split())
+# A word is what stands between spaces, or one character of those scripts. It keeps its punctuation.
+WORD = rf"[^\s{_UNSPACED}]+|\X(?<!\s)"
+_LETTER = rf"(?:(?![{_UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}_])"
+TOKEN = rf" ?(?:{_LETTER}+|\S)|\s"  # a run of letters or one sign, with the space before it
+# Each of these options of tokenizer_config.json sets an attribute of one part of the tokenizer.
+_OPTIONS = {
+    "do_lower_case": ("normalizer", "lowercase"),
+    "strip_accents": ("normalizer", "strip_accents"),
+    "tokenize_chinese_chars": ("normalizer", "handle_chinese_chars"),
+    "add_prefix_space": ("pre_tokenizer", "add_prefix_space"),
 }
+_CLASSES = r"(\w*Bert|Electra|Bart|Roberta|GPT2|PreTrained)Tokenizer(Fast)?|TokenizersBackend"
+
+
+def words_in(sentence: str) -> list["regex.Match[str]"]:
+    """Find the words of a fact. A single word, such as "father(Al,Bo)", is cut into characters."""
+    words = list(regex.finditer(WORD, sentence))
+    return words if len(words) > 1 else list(regex.finditer(r"\X", sentence))
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, roles: dict[str, str]) -> None:
-        """`roles` names the special tokens, as in {"bos_token": "<s>"}."""
+    def __init__(self, backend: tokenizers.Tokenizer, options: dict[str, Any]) -> None:
+        """`options` may name the special tokens, as in {"bos_token": "<s>"}."""
+        self.backend = backend
         backend.no_truncation()
         backend.no_padding()
-        self.backend = backend
-        self.size: int = max(backend.get_vocab().values()) + 1
-        ids: dict[str, Any] = {role: backend.token_to_id(token) for role, token in roles.items()}
-        for role in ("bos_token", "eos_token", "mask_token"):
-            if ids[role] is None:
-                raise UserError(f"the tokenizer lacks the special token {roles[role]}")
+        usual = _BERT_SPECIALS if isinstance(backend.model, models.WordPiece) else SPECIALS
+        ends = {"bos_token": options.get("cls_token"), "eos_token": options.get("sep_token")}
+        self._roles: dict[str, str] = {}
+        for role, default in zip(_ROLES, usual, strict=True):
+            token: Any = ends.get(role) or options.get(role) or default
+            token = token["content"] if isinstance(token, dict) else token
+            if backend.token_to_id(token) is not None:
+                self._roles[role] = token
+            elif role not in ("pad_token", "unk_token"):
+                raise UserError(f"the tokenizer lacks the special token {token}")
+        marked = {token.content for token in backend.get_added_tokens_decoder().values()}
+        backend.add_special_tokens([token for token in self._roles.values() if token not in marked])
+        ids: dict[str, Any] = {
+            role: backend.token_to_id(token) for role, token in self._roles.items()
+        }
         self.bos: int = ids["bos_token"]
         self.eos: int = ids["eos_token"]
         self.mask: int = ids["mask_token"]
-        self._unknown = ids["unk_token"]
-        self._roles = {role: token for role, token in roles.items() if ids[role] is not None}
-        self.separator = [self.eos] if roles["eos_token"] == "[SEP]" else [self.eos, self.eos]
+        self._unknown = ids.get("unk_token")
+        self.separator = [self.eos] if self._roles["eos_token"] == "[SEP]" else [self.eos] * 2
+        self.size: int = max(backend.get_vocab().values()) + 1
+        self.has_whole_words = isinstance(backend.model, models.WordLevel)  # It cannot spell.
         self._seen: dict[str, list[int]] = {}
         self._spellings: dict[str, str] = {}
 
     @staticmethod
-    def load(name: str | Path) -> "Tokenizer":
-        backend, roles, spellings = read_tokenizer(name)
-        tokenizer = Tokenizer(backend, roles)
-        tokenizer._spellings = spellings
+    def load(folder: Path, prefix_space: bool = False) -> "Tokenizer":
+        """Read a model's tokenizer. An option that changes the ids is honoured or refused.
+
+        To BART, "carpets" and " carpets" begin with different tokens. With `prefix_space`, every
+        text is read as if a space stood before it, so a model can copy a word to its start.
+        """
+        options = read_json(folder / "special_tokens_map.json", {})
+        options |= read_json(folder / "tokenizer_config.json", {})
+        options |= {"add_prefix_space": True} if prefix_space else {}
+        backend = _read_backend(folder, options)
+        for option, (part, attribute) in _OPTIONS.items():
+            if option in options and hasattr(getattr(backend, part), attribute):
+                setattr(getattr(backend, part), attribute, options[option])
+        added = [token["content"] for token in options.get("added_tokens_decoder", {}).values()]
+        added += read_json(folder / "added_tokens.json", {})
+        lacking = [token for token in added if backend.token_to_id(token) is None]
+        refused = {
+            "never_split": options.get("never_split"),
+            "no do_basic_tokenize": not options.get("do_basic_tokenize", True),
+            "another tokenizer_class": not regex.fullmatch(
+                _CLASSES, options.get("tokenizer_class") or "BartTokenizer"
+            ),
+            f"added tokens outside tokenizer.json, such as {''.join(lacking[:1])}": lacking,
+        }
+        for what in filter(refused.get, refused):
+            raise UserError(f"the tokenizer in {folder} has {what}, which is not implemented")
+        tokenizer = Tokenizer(backend, options)
+        tokenizer._spellings = read_json(folder / "spellings.json", {})
         return tokenizer
 
     @staticmethod
     def from_words(texts: Iterable[str]) -> "Tokenizer":
-        """Build a tokenizer with one token for each word of these texts."""
+        """Build a tokenizer for a model from scratch, with one token for each word or sign."""
         split = regex.compile(TOKEN).findall
         texts = listed(texts, "the texts")
         words = {word for text in texts if text.strip() for word in split(" " + text.lstrip())}
         vocabulary = {word: i for i, word in enumerate(SPECIALS + sorted(words))}
         backend = tokenizers.Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
-        backend.add_special_tokens(SPECIALS)
         # The first word gets a space before it, like every other, and decoding takes that away.
         steps = [normalizers.Strip(right=False), normalizers.Prepend(" ")]
         backend.normalizer = normalizers.Sequence(steps)
         backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(TOKEN), "isolated")
         backend.decoder = decoders.Sequence([decoders.Fuse(), decoders.Strip(" ", left=1)])
-        return Tokenizer(backend, BART_ROLES)
+        return Tokenizer(backend, {})
 
-    def add_prefix_space(self) -> None:
-        """Read every text as if a space stood before it. A saved tokenizer goes on doing so.
-
-        To BART, "carpets" and " carpets" begin with different tokens. With the space, a model that
-        begins its answer or its fact with a word from its input can simply copy that word.
-        """
-        splitter = self.backend.pre_tokenizer
-        if isinstance(splitter, pre_tokenizers.ByteLevel):  # To the others, it makes no difference.
-            splitter.add_prefix_space = True
-            self._seen.clear()
-
-    def save(self, folder: str | Path) -> None:
+    def save(self, folder: Path) -> None:
         """Write the files with which `transformers.AutoTokenizer` encodes a text as `join` does."""
-        folder = Path(folder)
         roles = self._roles
         description = json.loads(self.backend.to_str())
         ends = {"sep": [roles["eos_token"], self.eos], "cls": [roles["bos_token"], self.bos]}
@@ -90,25 +124,20 @@ class Tokenizer:
             description["post_processor"] = {"type": "BertProcessing", **ends}
         for token in description["added_tokens"]:
             token["lstrip"] |= token["id"] == self.mask
-        write_text(folder / "tokenizer.json", json.dumps(description, ensure_ascii=False))
-        write_json(folder / "tokenizer_config.json", roles | _FOR_TRANSFORMERS)
+        options = {
+            "tokenizer_class": "PreTrainedTokenizerFast",  # BART's own would ignore our words.
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+        }
+        write(folder / "tokenizer.json", json.dumps(description, ensure_ascii=False))
+        write_json(folder / "tokenizer_config.json", roles | options)
         if self._spellings:
             write_json(folder / "spellings.json", self._spellings)
-        else:
-            (folder / "spellings.json").unlink(missing_ok=True)
-
-    @property
-    def has_whole_words(self) -> bool:
-        """Whether each token is a whole word, so that a new word cannot be spelt."""
-        return isinstance(self.backend.model, models.WordLevel)
-
-    def _encode(self, text: str) -> list[int]:
-        return self.encode_all([text])[0]
 
     def encode(self, text: str) -> list[int]:
         """Return the text's token ids. The list is cached, so do not change it."""
         if text not in self._seen:
-            self._seen[text] = self._encode(text)
+            (self._seen[text],) = self.encode_all([text])
         return self._seen[text]
 
     def encode_all(self, texts: Iterable[str]) -> list[list[int]]:
@@ -139,12 +168,12 @@ class Tokenizer:
         """Make `decode` write these texts and their words as they are written here.
 
         WordPiece loses case, accents and spacing: "St. Éloi" would come back as "st. eloi", and
-        Chinese with a space after each character. Most other tokenizers have nothing to learn.
+        Chinese with a space after each character. BART's tokenizer has nothing to learn.
         """
         self._spellings = {}
         known = {part for text in texts for part in (text.strip(), *text.split())}
-        ids = {text: self._encode(text) for text in sorted(known)}
-        texts_of = {self.decode(ids[text]): text for text in ids if self._unknown not in ids[text]}
+        encoded = zip(sorted(known), self.encode_all(sorted(known)), strict=True)
+        texts_of = {self.decode(ids): text for text, ids in encoded if self._unknown not in ids}
         self._spellings = {lossy: text for lossy, text in texts_of.items() if lossy not in known}
 
     def join(self, context: Sequence[str | tuple[str, str]]) -> list[int]:
@@ -163,17 +192,37 @@ class Tokenizer:
         return [*ids, self.eos]
 
     def words(self, text: str, pattern: str = WORD) -> list[tuple[str, range]]:
-        """Return each word of the text, with the range of its tokens."""
+        """Return each word of the text as `pattern` matches it, with the range of its tokens."""
+        matches = list(regex.finditer(pattern, text))
+        beginnings = self.encode_all(text[: match.end()] for match in matches)
         words = []
         start = 0
-        total = len(self.encode(text))
-        for word in regex.finditer(pattern, text):
-            stop = min(max(start, len(self._encode(text[: word.end()]))), total)
-            words.append((word[0].strip(), range(start, stop)))
+        for match, beginning in zip(matches, beginnings, strict=True):
+            stop = min(max(start, len(beginning)), len(self.encode(text)))
+            words.append((match[0], range(start, stop)))
             start = stop
         return words
 
     def unknown_words(self, text: str) -> list[str]:
         ids = self.encode(text)
         words = self.words(text, TOKEN) if self._unknown in ids else []
-        return [word for word, span in words if any(ids[i] == self._unknown for i in span)]
+        return [word.strip() for word, span in words if self._unknown in (ids[i] for i in span)]
+
+
+def _read_backend(folder: Path, options: dict[str, Any]) -> tokenizers.Tokenizer:
+    """Read tokenizer.json, or else BERT's vocab.txt, or else BART's vocab.json with its merges."""
+    if (folder / "tokenizer.json").exists():
+        return tokenizers.Tokenizer.from_str(json.dumps(read_json(folder / "tokenizer.json")))
+    if (folder / "vocab.txt").exists():
+        words = read_text(folder / "vocab.txt").rstrip("\n").split("\n")
+        if "do_lower_case" not in options and any(regex.fullmatch("[A-Z][a-z]+", w) for w in words):
+            raise UserError(f"{folder} has capital letters, so it needs the option do_lower_case")
+        vocabulary = {word.rstrip(): i for i, word in enumerate(words)}
+        loaded = tokenizers.BertWordPieceTokenizer(vocabulary, options.get("unk_token", "[UNK]"))
+    elif (folder / "vocab.json").exists():
+        lines = read_lines(folder / "merges.txt").values()
+        merges = [tuple(line.split(" ")) for line in lines if not line.startswith("#version")]
+        loaded = tokenizers.ByteLevelBPETokenizer(read_json(folder / "vocab.json"), merges)
+    else:
+        raise UserError(f"{folder} has no tokenizer.json, vocab.txt or vocab.json")
+    return tokenizers.Tokenizer.from_str(loaded.to_str())

@@ -26,18 +26,15 @@ from torch.nn import functional as F
 import data
 import train
 from icap import corpora, devices
-from icap.building import save_config
-from icap.devices import Machine
+from icap.devices import Machine, chunks, held_in, send
 from icap.errors import UserError, explained
-from icap.fast_ops import held_in, send
-from icap.flag_types import POSITIVE
-from icap.lists import chunks
-from icap.markdown import markdown
+from icap.pretrained import TIED, Blueprint, save_config, their_names
+from icap.rows import markdown
 from icap.search import beam_search
 from icap.tokenizer import Tokenizer
-from model import TIED, Bart, Config, Encoder, Ids, under_their_names
+from model import Bart, Config, Encoder, Ids
 from prompter import ICap, Parts, build_parts, recall
-from settings import PAPER, SMALL, Settings
+from settings import PAPER, SCRATCH, SMALL, Settings
 
 Step = Callable[[Machine, list[Any]], Any]  # It does one batch, and returns the loss or the text.
 AUTHORS_PROMPTS = (30, 30)
@@ -53,9 +50,9 @@ SHAPES = {
 def twin(model: Bart | Encoder) -> Any:
     """Build the `transformers` model with the same weights and frozen parts, without dropout."""
     with tempfile.TemporaryDirectory() as folder:
-        save_config(model.config, folder)
+        save_config(model.config, Path(folder))
         config = transformers.AutoConfig.from_pretrained(folder)
-    tensors = under_their_names(model)
+    tensors = {theirs: model.state_dict()[ours] for theirs, ours in their_names(model).items()}
     if isinstance(model, Bart):
         theirs = transformers.BartForConditionalGeneration(config)
         theirs.final_logits_bias.copy_(tensors.pop("final_logits_bias"))
@@ -148,8 +145,8 @@ def _parts(random: str, dataset: data.Dataset) -> Parts:
         return build_parts(dataset, Settings(plm=SMALL.plm, prompter=PAPER.prompter))
     spare = shape.vocabulary - Tokenizer.from_words(dataset.texts).size
     words = Tokenizer.from_words([*dataset.texts, *(f"spare{i}" for i in range(spare))])
-    prompter = Encoder(replace(shape, kind="roberta") if random == "tiny" else ROBERTA)
-    return Parts(Bart(shape), words, Settings(), None, lambda: (prompter, words))
+    prompter = replace(shape, kind="roberta") if random == "tiny" else ROBERTA
+    return Parts(Bart(shape), words, Settings(), Blueprint(SCRATCH, prompter, words))
 
 
 def sides(icap: ICap, peer: Any, steps: int) -> dict[str, dict[str, Step]]:
@@ -233,19 +230,22 @@ def measure(args: argparse.Namespace, machine: Machine) -> dict[str, Any]:
     }
 
 
+@explained()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--json", action="store_true")
     add("--random", choices=list(SHAPES), help="random weights and the world: no download")
     add("--data-dir", type=Path, default=Path("data"))
-    add("--batch", type=POSITIVE, default=16)
-    add("--repeats", type=POSITIVE, default=5, help="batches to time (default: 5)")
+    add("--batch", type=train.number(int, 1), default=16)
+    add("--repeats", type=train.number(int, 1), default=5, help="batches to time (default: 5)")
     add("--compile", action="store_true", help="compile our layers, and time only training")
     add("--device")
     add("--dtype", help="fp32, bf16 or fp16")
     args = parser.parse_args(argv)
-    with explained(), devices.start(args.device, args.dtype, args.batch, args.compile) as machine:
+    with devices.start(
+        args.device, args.dtype, micro_batch=args.batch, compile=args.compile
+    ) as machine:
         result = measure(args, machine)
     lines = [["work", "median s", "our speed-up", "range"]]
     gains = {}

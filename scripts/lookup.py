@@ -10,10 +10,10 @@ from pathlib import Path
 
 import bm25s
 
-from icap import corpora, extras
+from data import with_items
+from icap import corpora
 from icap.errors import explained
 from icap.files import json_lines
-from icap.flag_types import COUNT
 from settings import preset
 
 
@@ -38,16 +38,16 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--dataset", default="world", help="world (default), 2wiki, r4c, lot, or your folder")
     add("--data-dir", type=Path, default=Path("data"))
-    add("--sizes", type=COUNT, nargs=3, metavar="N", help="as in train.py, with the same default")
-    add("--seed", type=COUNT, default=0)
+    add("--sizes", type=int, nargs=3, metavar="N", help="as in train.py, with the same default")
+    add("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     with explained():
         # These are the questions and the facts that `train.py` takes by default.
-        name = corpora.built_in(args.dataset) or args.dataset
+        name = corpora.dataset_name(args.dataset)
         settings = preset(None, name)
         sizes = args.sizes or settings.sizes
-        dataset = corpora.load_dataset(name, args.data_dir, args.seed, sizes, 0, settings.template)
-        facts = list(extras.with_items(dataset, settings).clozes)
+        dataset = corpora.load_dataset(name, args.data_dir, args.seed, sizes, settings.template)
+        facts = list(with_items(dataset, settings).clozes)
         questions = [example.question for example in dataset.splits["test"]]
         chains = look_up(questions, facts, dataset.steps)
         pairs = zip(questions, chains, strict=True)

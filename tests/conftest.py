@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -14,20 +14,19 @@ import torch
 import data
 import evaluate
 import train
-from icap import ROOT_MODULES, corpora
+from icap import ROOT_MODULES, corpora, pretrained, source
 from icap.corpora import load_dataset
-from icap.devices import Machine
-from icap.report import results as report
-from icap.report.pooling import Group, Scored
-from icap.runs import flags, source
+from icap.devices import CPU
+from icap.files import json_lines, write
+from icap.pretrained import Blueprint
+from icap.runs import Run
 from icap.tokenizer import Tokenizer
-from model import Bart, Config, Encoder
+from model import Bart, Config
 from prompter import Parts
-from settings import Settings
+from settings import SCRATCH, Settings
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "example"
-CPU = Machine(torch.device("cpu"))
 NO_SCALER = torch.GradScaler("cpu", enabled=False)
 # Enough to pass through every stage in a moment.
 SMOKE = "--width 16 --heads 2 --layers 1 --max-examples 7 --max-steps 2 --device cpu".split()
@@ -46,20 +45,25 @@ def pytest_collection_modifyitems(items):
 
 def parse_flags(argv):
     """The settings that a command's flags give, and the flags."""
-    args = flags.parse_flags(train.build_parser(), list(map(str, argv)))
-    return flags.settings_for(flags.given_flags(args), args.dataset or "world"), args
+    args = train.parse_flags(list(map(str, argv)))
+    return train.settings_from(args), args
 
 
 def optimise(name, method, recipe, pairs, valid=(), machine=CPU, journal=None):
     return train.optimise(train.Training(name, method, recipe, pairs, valid), machine, journal)
 
 
-def scored(run):
-    return Scored(run)
+def write_records(path, records):
+    write(path, json_lines(records))
+
+
+def save_bart(model, folder):
+    pretrained.save_config(model.config, folder)
+    pretrained.save_weights(model, folder)
 
 
 def results(run):
-    return report.results(Group([scored(run)]))
+    return evaluate.results(run, evaluate.scores_of(run))
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -67,7 +71,8 @@ def worlds_are_built_once():
     """Building a world takes longer than most tests' training does."""
     build = corpora.build_world
     cached = cache(lambda seed, sizes: build(seed))
-    corpora.build_world = lambda seed: cached(seed, str(corpora.world.SIZES))
+    corpora.build_world = lambda seed: cached(seed, str(corpora.SIZES))
+    source._folders = tuple  # The tests are no script of a user's.
 
 
 @pytest.fixture(autouse=True)
@@ -93,8 +98,10 @@ def parts(world):
     """Two-layer models with weights large enough that every input matters."""
     tokenizer = Tokenizer.from_words([*world.clozes, *(e.question for e in world.examples), "a; a"])
     config = Config("bart", tokenizer.size, 32, 4, 48, layers=2, decoder_layers=2, init_std=0.2)
-    encoder = Encoder(replace(config, kind="roberta", width=24, decoder_layers=0))
-    return Parts(Bart(config), tokenizer, Settings(), (3, 2), partial(tuple, (encoder, tokenizer)))
+    encoder = replace(config, kind="roberta", width=24, decoder_layers=0)
+    return Parts(
+        Bart(config), tokenizer, Settings(), Blueprint(SCRATCH, encoder, tokenizer), (3, 2)
+    )
 
 
 def smoke(out, *flags):
@@ -135,18 +142,25 @@ def start(*args, **options):
 
 
 def contents(folder):
-    """Every file's bytes, without the parts of run.json that name a folder."""
-    files = [path for path in Path(folder).rglob("*") if path.is_file()]
-    found = {str(path.relative_to(folder)): path.read_bytes() for path in files}
-    if "run.json" in found:
-        found["run.json"] = json.loads(found["run.json"]) | {"commands": None, "base": None}
-    return found
+    files = [path for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".lock"]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def output(capsys, *flags):
     capsys.readouterr()
     evaluate.main(list(map(str, flags)))
     return capsys.readouterr().out
+
+
+def staged(finished, folder, right, **settings):
+    """A copy in which iCAP recalls just these questions' chains, and the floor the first's."""
+    run = Run.open(shutil.copytree(finished, folder))
+    for row, own in (("icap", right), ("unprompted", [0])):
+        chains = [e.facts if i in own else [] for i, e in enumerate(run.gold)]
+        run.save_chains(row, "test", [e.question for e in run.gold], chains)
+    run.settings = replace(run.settings, **settings)
+    run.save_record()
+    return folder
 
 
 def ragged(world):

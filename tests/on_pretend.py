@@ -14,14 +14,16 @@ import evaluate
 import model
 import train
 from icap import devices
-from icap.checkpoints import LOG_EVERY, Journal, read_log
+from icap.checkpoints import Journal, read_log
 from icap.devices import Machine
-from icap.extras.enhancing import Filler, Memorising, Scattering
-from icap.rows import Row, Scope
-from icap.runs.folder import Run
-from prompter import METHODS, ICap
+from icap.extras import Filler, Memorising, Scattering
+from icap.rows import Row, Scope, all_methods
+from icap.runs import Run
+from prompter import ICap
 from settings import Recipe
+from train import LOG_EVERY
 
+METHODS = all_methods()
 MACHINE = Machine(pretend.DEVICE)
 
 
@@ -52,10 +54,11 @@ def test_every_stage_and_method_runs_answers_and_reports(tmp_path, capsys):
         assert "  1. " in output(capsys, tmp_path, "--ask", "Who is", "--row", row)
     for row in ("icap", "pointer"):
         assert "Wrote" in output(capsys, tmp_path, "--report", tmp_path / "a.html", "--row", row)
+        assert ("layer 1" in (tmp_path / "a.html").read_text("utf-8")) == (row == "icap")
     assert evaluate.load(tmp_path).method.slots.device == pretend.DEVICE
 
 
-def test_a_training_resumes_where_it_stopped_and_can_be_estimated(tmp_path, monkeypatch, capsys):
+def test_a_training_resumes_where_it_stopped(tmp_path, monkeypatch):
     flags, update, calls = ["--max-steps", 4, "--stage", "enhance", "prompt"], train.update, []
     command(tmp_path / "whole", *flags)
 
@@ -70,17 +73,15 @@ def test_a_training_resumes_where_it_stopped_and_can_be_estimated(tmp_path, monk
             command(tmp_path / "cut", *flags)
     command(tmp_path / "cut", *flags)
     assert read_log(tmp_path / "cut") == read_log(tmp_path / "whole")
-    command(tmp_path / "cut", "--max-steps", 4, "--estimate")
-    assert "Time:" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", [*METHODS, "filler", "scatter"])
 def test_the_host_waits_only_for_log_lines_in_training(parts, world, name):
     class Counting(Journal):
-        def record(self, step, *args):
-            super().record(step, *args)
+        def save_if_due(self, progress):
+            super().save_if_due(progress)
             if pretend.waits:
-                waited.append(step)
+                waited.append(progress.step)
             pretend.waits.clear()
 
     parts, waited = replace(parts, relations=world.relations), []
@@ -149,4 +150,6 @@ def test_the_tutorial_uses_the_device(monkeypatch, capsys):
 
 
 def test_a_reader_starts_from_an_oracle_that_is_not_on_the_device(finished):
-    assert train.reader_start(Row("icap"), Run.open(finished, MACHINE)).tokens.weight.is_cpu
+    run = Run.open(finished).on(None, None)
+    assert run.machine == MACHINE
+    assert train.reader_start(Row("icap"), run.parts(), run).tokens.weight.is_cpu

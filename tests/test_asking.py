@@ -1,7 +1,6 @@
 """Asking a saved run new questions."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -11,9 +10,9 @@ import convert
 import evaluate
 from icap.corpora import load_dataset
 from icap.errors import UserError
-from icap.report.speller import Speller
-from icap.runs.folder import Run
+from icap.runs import Run
 from icap.tokenizer import Tokenizer
+from icap.tools.ask import Speller
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +23,7 @@ def ships(tmp_path_factory):
 
 def test_ask_shows_each_step_and_names_unknown_words(finished, capsys):
     text = output(capsys, finished, "--ask", "Who is the zebra?", "--row", "icap")
-    assert "read as <unk>: zebra" in text and "Answer:" in text
-    assert len(re.findall(r"stop probability \d\.\d\d; most attended: \S+", text)) == 3
+    assert "does not know the word zebra" in text and "\n  3. " in text and "Answer:" in text
     assert "too long" in refusal(evaluate.main, [str(finished), "--ask", "Who " * 600])
     assert "empty" in refusal(evaluate.main, [str(finished), "--ask", " "])
 
@@ -39,7 +37,7 @@ def test_asked_questions_can_be_scored_as_predictions(tmp_path, capsys):
     flags = ["--predictions", tmp_path / "p.jsonl", "--dataset", EXAMPLE, "--json"]
     assert json.loads(output(capsys, *flags)).items() <= rows_of(run)["icap-stopper"].items()
     step = json.loads(lines.split("\n")[0])["steps"][0]
-    assert set(step) == {"fact", "taught", "stop", "nearest"} and len(step["nearest"]) == 6 + 2
+    assert set(step) == {"fact", "taught", "stop"}
     (tmp_path / "q.txt").write_text("Who?\n" + "Who " * 600)
     assert "line 2" in refusal(evaluate.main, [str(run), "--ask-file", str(tmp_path / "q.txt")])
 
@@ -94,7 +92,7 @@ def test_letter_case_and_a_missing_question_mark_make_no_difference(ships, monke
     assert seen[0] == ("What is the captain of Tern?",)
     assert (reply.question, reply.unknown) == (typed, [])
     assert "Read as: What is the captain of Tern?" in str(reply)
-    assert json.loads(reply.as_json())["read_as"] == "What is the captain of Tern?"
+    assert reply.record()["read_as"] == "What is the captain of Tern?"
 
 
 QUESTIONS = [
@@ -157,7 +155,7 @@ def test_a_doubtful_answer_says_so_on_its_line_and_in_json(
     reasoner = evaluate.load(ships, "icap")  # It goes on past the stopper, with an untaught fact.
     monkeypatch.setattr(reasoner.method, "say", lambda c, _: [("Tern" if c[0][1:] else fact, 1.0)])
     reply = reasoner.ask(question)
-    last, record = str(reply).splitlines()[-1], json.loads(reply.as_json())
+    last, record = str(reply).splitlines()[-1], reply.record()
     if doubt:
         assert last.startswith("Answer:") and doubt in last and doubt in record["doubts"][0]
     else:

@@ -3,14 +3,12 @@
 import json
 
 import pytest
-from conftest import output, printed, refusal, smoke, variant
+from conftest import output, printed, refusal, smoke, variant, write_records
 
 import evaluate
 from icap.checkpoints import read_log
 from icap.corpora import load_dataset
-from icap.files import write_records
-from icap.report.cautions import cautions
-from icap.runs.folder import Run
+from icap.runs import Run
 
 
 def everywhere(capsys, tmp_path, run, other):
@@ -39,7 +37,7 @@ def test_a_training_that_diverged_is_named_beside_the_scores(finished, tmp_path,
     run = variant(finished, tmp_path / "run", *flags)
     assert "training of finetune diverged" in capsys.readouterr().out
     assert all("finetune diverged" in text for text in everywhere(capsys, tmp_path, run, finished))
-    assert cautions(Run.open(finished)) == []
+    assert Run.open(finished).cautions() == []
 
 
 @pytest.mark.parametrize(
@@ -57,7 +55,7 @@ def test_divergence_is_a_loss_far_above_the_first(copied, losses, valid, diverge
     log = [{"training": "qa", "step": i, "loss": loss} for i, loss in enumerate(losses)]
     log += [log[-1] | {"step": 9 + i, "valid_loss": loss} for i, loss in enumerate(valid)]
     write_records(copied / "log.jsonl", log)
-    assert len(read_log(copied)) == len(log) and bool(cautions(Run.open(copied))) == diverged
+    assert len(read_log(copied)) == len(log) and bool(Run.open(copied).cautions()) == diverged
 
 
 def dataset(folder, **splits):
@@ -71,9 +69,9 @@ def test_leaks_and_repeats_are_named_beside_the_scores(tmp_path, capsys):
     test = [("New?", "a"), ("old", "b"), ("new", "A"), ("New?", "c")]
     folder = dataset(tmp_path / "secret", train=[("Old?", "b")], valid=[("v", "d")], test=test)
     run = smoke(tmp_path / "run", "--dataset", folder, "--preset", "tiny", "--read-rows", "oracle")
-    leak, repeat, contradiction = cautions(Run.open(run))
+    leak, repeat, contradiction = Run.open(run).cautions()
     assert "in training" in leak and "(1 in all; the first: test.jsonl, line 2)" in leak
-    assert "(2 in all; the first: test.jsonl, line 3, after test.jsonl, line 1)" in repeat
+    assert "(2 in all; the first: test.jsonl, line 3)" in repeat
     assert (
         "different answer" in contradiction
         and "1 in all; the first: test.jsonl, line 4" in contradiction
@@ -92,10 +90,7 @@ def test_twins_are_shown_as_they_are_written_with_what_differs(tmp_path, capsys)
     )
     load_dataset(tmp_path)
     said = capsys.readouterr().err
-    assert (
-        "岬(北) (train.jsonl, line 1) and 岬（北) (train.jsonl, line 2)" in said
-        and "U+FF08" in said
-    )
+    assert "岬(北) and 岬（北)" in said and "\\uff08" in said
 
 
 @pytest.mark.parametrize(

@@ -4,27 +4,13 @@ import json
 import random
 import shutil
 import statistics
-from dataclasses import replace
 
 import pytest
-from conftest import CPU, EXAMPLE, output, refusal, smoke, variant
+from conftest import EXAMPLE, output, refusal, smoke, staged, variant
 
 import evaluate
-from icap.report.intervals import difference
-from icap.runs.folder import Run
-
-
-def staged(finished, folder, right, **settings):
-    """A copy in which iCAP recalls just these questions' chains, and the floor the first's."""
-    run = Run.open(shutil.copytree(finished, folder))
-    gold = run.gold
-    for row, own in (("icap", right), ("unprompted", [0])):
-        chains = [e.facts if i in own else [] for i, e in enumerate(gold)]
-        run.save_chains(row, "test", [e.question for e in gold], chains)
-    record = json.loads((folder / "run.json").read_text())
-    record["settings"] |= settings
-    (folder / "run.json").write_text(json.dumps(record))
-    return folder
+from icap.runs import Run
+from icap.tools.compare import difference
 
 
 def test_against_pairs_each_row_with_one_question_by_question(finished, tmp_path, capsys):
@@ -52,7 +38,7 @@ def test_compare_heads_each_run_with_what_differs_and_pools_seeds(finished, tmp_
     )
     output(capsys, first, base, second, "--compare", "--report", tmp_path / "sweep.html")
     page = (tmp_path / "sweep.html").read_text(encoding="utf-8")
-    assert all(f">{text}<" in page for text in ("--stopper-weight", "Training loss of icap"))
+    assert all(f">{text}<" in page for text in ("--stopper-weight 0.5: icap", "Training loss"))
     assert page.index(">28.6</text>") < page.index(">35.7</text>")  # in the flag's order
 
 
@@ -64,8 +50,7 @@ def test_compare_refuses_other_test_questions(finished, tmp_path):
 @pytest.mark.parametrize("settings", [{"train_seed": 1}, {"seed": 1}, {}])
 def test_runs_that_differ_only_in_a_seed_are_averaged(finished, tmp_path, capsys, settings):
     evaluate.main([str(finished), str(staged(finished, tmp_path / "a", [], **settings))])
-    said = capsys.readouterr()
-    assert "over 2 runs" in said.out and ("same run twice" in said.err) == (not settings)
+    assert "over 2 runs" in capsys.readouterr().out
 
 
 def test_runs_that_differ_in_a_setting_are_not_averaged(finished, tmp_path):
@@ -87,7 +72,7 @@ def test_a_paired_interval_holds_the_true_difference_nineteen_times_in_twenty(qu
 
 
 def test_several_runs_give_a_mean_and_a_spread(finished, copied, capsys):
-    run = Run.open(copied, CPU)
+    run = Run.open(copied)
     perfect = [{"question": e.question, "recalled": e.facts} for e in run.gold]
     run.predictions_path("icap").write_text("\n".join(map(json.dumps, perfect)))
     first = json.loads(output(capsys, finished, "--json"))["rows"]["icap"]["evi_r"]
@@ -101,7 +86,7 @@ def test_compare_does_not_pool_an_edited_run_with_an_unedited_one(finished, tmp_
     base = staged(finished, tmp_path / "base", [0])
     repeat = staged(finished, tmp_path / "repeat", [0], train_seed=1)
     edited = Run.open(staged(finished, tmp_path / "edited", [0], train_seed=2))
-    edited.made["icap"] = replace(edited.newest, source=edited.newest.source | {"prompter.py": "x"})
+    edited.source["prompter.py"] = "x"
     edited.save_record()
     found = json.loads(output(capsys, base, repeat, edited.path, "--compare", "--json"))
     assert found["pooled"] == [str(base), str(repeat)]
@@ -119,7 +104,7 @@ def test_a_method_that_the_base_lacks_is_compared_with_icap_and_drawn(tmp_path, 
     for flags in ([], ["--row", "pointer"]):
         output(capsys, base, mine, "--compare", "--report", tmp_path / "page.html", *flags)
         page = (tmp_path / "page.html").read_text(encoding="utf-8")
-        assert "Evi.R* of icap and pointer" in page and ">42.9</text>" in page
+        assert all(f">{text}<" in page for text in ("base: icap", "mine: pointer", "42.9"))
 
 
 def test_seeds_pool_on_the_rows_that_they_share(finished, tmp_path, capsys):
@@ -129,7 +114,7 @@ def test_seeds_pool_on_the_rows_that_they_share(finished, tmp_path, capsys):
     other = staged(finished, tmp_path / "other", [], stopper_weight=0.5)
     said = output(capsys, base, repeat, other, "--compare")
     assert f"Base: {base} + {repeat}" in said and "by seed: 14.3, 28.6 in the base" in said
-    assert "Left out, as not every run has them: prefix." in said
+    assert "prefix," not in said and "prefix-single" in said
 
 
 def test_copies_of_one_trained_method_count_as_one_seed(finished, tmp_path, capsys):
@@ -140,20 +125,7 @@ def test_copies_of_one_trained_method_count_as_one_seed(finished, tmp_path, caps
     assert (averaged["trainings"]["icap"], averaged["trainings"]["oracle"]) == (2, 1)
     other = staged(finished, tmp_path / "other", [0], stopper_weight=0.5)
     said = output(capsys, finished, copy, other, "--compare")
-    assert "by seed: 0.0 in the base," in said and "count as one seed: icap" in said
-
-
-def test_a_difference_of_hardware_alone_is_called_luck(finished, tmp_path, capsys):
-    assert Run.open(finished).made["icap"].hardware["threads"] == 1
-    other = Run.open(staged(finished, tmp_path / "other", [0]))
-    other.made["icap"].hardware["threads"] = 2
-    other.save_record()
-    said = output(capsys, finished, other.path, "--compare")
-    assert ": other hardware" in said and "threads: 1, and this on" in said
-    assert "Only the hardware differs. Any difference is the luck of training." in said
-    other.settings = replace(other.settings, stopper_weight=0.5)
-    other.save_record()
-    assert "Only the" not in output(capsys, finished, other.path, "--compare")
+    assert "by seed: 0.0 in the base," in said
 
 
 def test_other_training_data_and_another_dtype_are_named_and_never_pooled(tmp_path, capsys):
@@ -167,8 +139,6 @@ def test_other_training_data_and_another_dtype_are_named_and_never_pooled(tmp_pa
         (found,) = json.loads(output(capsys, base, other, "--compare", "--json"))["others"]
         assert set(found["changed"]) == {what, "--train-seed"} and found["other_plm"]
         assert f"differ in {what}." in refusal(evaluate.main, [str(base), str(other)])
-    output(capsys, base, half, "--compare", "--report", tmp_path / "page.html")
-    assert "by --dtype" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 def test_runs_with_different_plms_are_never_the_same(finished, copied, tmp_path, capsys):
@@ -187,7 +157,7 @@ def test_a_row_that_only_lacks_answers_counts_as_equal(finished, copied, capsys)
     assert "| icap " not in output(capsys, finished, copied, "--compare")
 
 
-def test_a_figure_shows_one_row_for_all_runs_and_its_valid_loss(finished, tmp_path, capsys):
+def test_a_figure_shows_each_methods_plain_row_and_its_valid_loss(finished, tmp_path, capsys):
     base = staged(finished, tmp_path / "base", [0])
     moved = staged(finished, tmp_path / "a", [1], stopper_weight=0.5)
     stopped = Run.open(staged(finished, tmp_path / "b", [0], stopper_weight=0.7))
@@ -195,4 +165,4 @@ def test_a_figure_shows_one_row_for_all_runs_and_its_valid_loss(finished, tmp_pa
     stopped.save_chains("icap-stopper", "test", [e.question for e in gold], [e.facts for e in gold])
     output(capsys, base, moved, stopped.path, "--compare", "--report", tmp_path / "a.svg")
     figure = (tmp_path / "a.svg").read_text("utf-8")
-    assert ">Valid loss of icap<" in figure and "icap-stopper" not in figure
+    assert ">Valid loss<" in figure and "icap-stopper" not in figure

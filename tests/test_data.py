@@ -12,18 +12,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
-from conftest import EXAMPLE, refusal, smoke, text
+from conftest import EXAMPLE, refusal, smoke, text, write_records
 
 import data
 import evaluate
 from data import Cloze, Example, Pair, Template, Triple
-from icap import extras
-from icap.corpora import load_dataset, papers, read_examples
-from icap.corpora.papers import WIKI_RELATIONS
-from icap.corpora.world import build_world
+from icap import corpora, extras
+from icap.corpora import WIKI_RELATIONS, build_world, load_dataset, read_split
 from icap.errors import UserError
-from icap.files import write_records
-from icap.runs.folder import Run
+from icap.runs import Run
 from settings import AUTHORS_TEMPLATE, PAPER, SMALL, SUBJECT_FIRST
 
 WORDS = ["is", "of", "Red", "2", "Żuławski", "北京", "भारत", "</s>", "a;b", '"q"', "\\", "😀"]
@@ -100,8 +97,8 @@ def test_a_template_words_the_authors_2wiki_and_its_clozes(shared):
     "given, read", [(True, "yes"), (False, "no"), ("true", "yes"), ("False", "no")]
 )
 def test_true_and_false_are_the_answers_yes_and_no(tmp_path, given, read):
-    (tmp_path / "a").write_text(json.dumps(GOOD | {"answer": given}))
-    (example,) = read_examples(tmp_path / "a")
+    (tmp_path / "test.jsonl").write_text(json.dumps(GOOD | {"answer": given}))
+    (example,) = read_split(tmp_path, "test")
     assert example.answer == read and "ans_r" not in evaluate.score([example], [[]])
 
 
@@ -161,12 +158,14 @@ def test_files_as_people_save_them_give_the_clean_result(tmp_path):
             ]
         saved = rng.choice(["", "\ufeff"]) + rng.choice(["\n", "\r\n"]).join(lines)
         path.write_bytes(saved.encode())
-        assert read_examples(path) == expected
+        assert read_split(tmp_path, "train") == expected
 
 
 def test_numbers_are_read_as_they_are_written(tmp_path):
-    (tmp_path / "a").write_text('{"question": "q", "answer": 3.10, "facts": [["a", "b", 1977]]}')
-    (example,) = read_examples(tmp_path / "a")
+    (tmp_path / "test.jsonl").write_text(
+        '{"question": "q", "answer": 3.10, "facts": [["a", "b", 1977]]}'
+    )
+    (example,) = read_split(tmp_path, "test")
     assert (example.answer, example.facts) == ("3.10", ("1977 is b of a",))
 
 
@@ -175,16 +174,16 @@ def test_numbers_are_read_as_they_are_written(tmp_path):
     [
         (b'{"question": ', "bad JSON"),
         (b"[1]", "one JSON object"),
-        pytest.param(b"[" * 20000, "nested too deep", id="deep"),
+        pytest.param(b"[" * 20000, "bad JSON", id="deep"),
         ({"Answer": "Bo"}, "comes twice"),
         ({"answer": []}, "the answer is empty"),
-        ({"facts": ["a"] * 513}, "over 512 facts"),
+        ({"facts": ["a"] * 513}, "1 to 512 facts"),
         (b'{"question": "caf\xe9"}', "not UTF-8"),
-        (b'{"question": "q", "facts": ["a"]}', '"answer" is missing'),
+        (b'{"question": "q", "facts": ["a"]}', "it needs question, facts, answer"),
         ({"question": " "}, "the question is empty"),
-        ({"question": "\ud83d"}, "surrogate"),
+        ({"question": "\ud83d"}, "must be text"),
         ({"answer": None}, "the answer must be text or a number"),
-        ({"facts": []}, "chain"),
+        ({"facts": []}, "1 to 512 facts"),
         ({"facts": "a"}, "must be a list"),
         ({"facts": [["a", "b"]]}, "fact 1 is neither"),
         ({"facts": ["a", ["a", "", "c"]]}, "the relation of fact 2 is empty"),
@@ -199,7 +198,7 @@ def test_a_bad_row_is_refused_before_training_with_file_line_and_cause(tmp_path,
     (folder / "valid.jsonl").write_bytes(json.dumps(GOOD).encode() + b"\r\n\r\n" + line)
     message = refusal(smoke, tmp_path / "run", "--dataset", folder, "--preset", "tiny")
     assert "valid.jsonl, line 3" in message and cause in message
-    assert not (tmp_path / "run" / "run.json").exists()
+    assert not list(tmp_path.glob("run/*/*"))
 
 
 def test_an_empty_or_missing_split_is_refused(tmp_path):
@@ -219,29 +218,27 @@ def server(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
         threading.Thread(target=httpd.serve_forever, args=[0.01]).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(papers, "URL", f"http://127.0.0.1:{httpd.server_port}")
-        monkeypatch.setitem(papers.SHA256, "a.txt", hashlib.sha256(b"one\ntwo\n").hexdigest())
+        monkeypatch.setattr(corpora, "URL", f"http://127.0.0.1:{httpd.server_port}")
+        monkeypatch.setitem(corpora.SHA256, "a.txt", hashlib.sha256(b"one\ntwo\n").hexdigest())
         yield tmp_path / "remote" / "a.txt"
         httpd.shutdown()
 
 
 def test_a_file_is_downloaded_once(server, tmp_path):
-    assert papers.fetch_lines(tmp_path / "data", "a.txt") == ["one", "two"]
+    assert corpora.fetch_lines(tmp_path / "data", "a.txt") == ["one", "two"]
     server.unlink()
-    assert papers.fetch_lines(tmp_path / "data", "a.txt") == ["one", "two"]
+    assert corpora.fetch_lines(tmp_path / "data", "a.txt") == ["one", "two"]
     with pytest.raises(UserError, match="could not download .*404"):
-        papers.fetch_lines(tmp_path / "elsewhere", "a.txt")
+        corpora.fetch_lines(tmp_path / "elsewhere", "a.txt")
 
 
 def test_a_wrong_checksum_is_refused_but_windows_line_ends_are_not(server, tmp_path):
     server.write_text("one\n")
-    with pytest.raises(UserError, match="wrong checksum and was not kept"):
-        papers.fetch_lines(tmp_path, "a.txt")
-    assert not (tmp_path / "a.txt").exists()
-    with pytest.raises(UserError, match="wrong checksum. Delete"):
-        papers.fetch_lines(server.parent, "a.txt")
+    for _ in ("as it arrives", "from the disk"):
+        with pytest.raises(UserError, match="wrong checksum. Delete"):
+            corpora.fetch_lines(tmp_path, "a.txt")
     server.write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n\r\n")
-    assert papers.fetch_lines(server.parent, "a.txt") == ["one", "two"]
+    assert corpora.fetch_lines(server.parent, "a.txt") == ["one", "two"]
 
 
 @pytest.mark.parametrize(
@@ -291,7 +288,7 @@ def test_lots_second_facts_are_taught_whole_only_as_items(shared):
 def test_an_item_that_was_taught_is_probed_and_counts_as_taught(shared, tmp_path):
     flags = ["--dataset", "lot", "--data-dir", shared / "data", "--preset", "tiny"]
     run = Run.open(smoke(tmp_path, *flags, "--mask", "items", "--stage", "enhance"))
-    assert {example.facts[1] for example in run.gold} <= set(run.taught())
+    assert {example.facts[1] for example in run.gold} <= set(run.known())
 
 
 def test_with_scattering_lot_is_taught_its_chains_facts_and_the_output_says_so(
@@ -300,7 +297,7 @@ def test_with_scattering_lot_is_taught_its_chains_facts_and_the_output_says_so(
     flags = ["--dataset", "lot", "--data-dir", shared / "data", "--preset", "tiny", "--scatter"]
     run = Run.open(smoke(tmp_path, *flags, "--stage", "enhance"))
     examples = load_dataset("lot", shared / "data", sizes=(7, 7, 7)).examples
-    assert set(run.taught()) == {fact for example in examples for fact in example.facts}
+    assert set(run.known()) == {fact for example in examples for fact in example.facts}
     assert "scattering, list items" in capsys.readouterr().out
 
 
@@ -346,9 +343,3 @@ def test_the_first_of_several_answers_is_trained_on_and_the_best_match_scores(tm
     assert data.reader_pairs([example], [[]])[0].target == "Ann Lee"
     scores = evaluate.score_one(example, {"recalled": ["bo li is it"], "answer": "Bo Li"})
     assert scores == {"exact": 0, "ans_r": 1, "ans_r_hat": 1, "em": 1, "f1": 1}
-
-
-def test_a_server_that_has_had_too_many_requests_is_named_as_such(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "do_GET", lambda s: s.send_error(429))
-    with pytest.raises(UserError, match="too many requests from this address. Wait"):
-        papers.fetch_lines(tmp_path, "a.txt")

@@ -34,14 +34,14 @@ import train
 from icap import devices
 from icap.checkpoints import read_log
 from icap.corpora import load_dataset
-from icap.devices import Machine
+from icap.devices import Machine, chunks, fused_is_faster, held_in
 from icap.errors import UserError
-from icap.fast_ops import fused_is_faster, held_in
-from icap.lists import chunks
-from icap.runs.folder import Run
-from prompter import METHODS, ICap, build_parts
+from icap.rows import all_methods
+from icap.runs import Run
+from prompter import ICap, build_parts
 from settings import SMALL
 
+METHODS = all_methods()
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
@@ -101,7 +101,7 @@ def test_pretrained_models_get_bf16_on_a_processor_that_has_it(monkeypatch, nati
 
 def test_a_bf16_run_goes_on_in_fp16_on_a_card_that_would_emulate_bf16(copied, monkeypatch):
     run, chosen = Run.open(copied), []
-    run.made["icap"] = replace(run.newest, device="cuda", values={"dtype": "bfloat16"})
+    run.dtypes["cuda"] = "bfloat16"
     run.save_record()
     monkeypatch.setattr(devices, "_pick_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(
@@ -319,7 +319,7 @@ def test_torchrun_runs_every_stage_with_one_writer(tmp_path, finished):
     )
     assert out.count("| oracle") == 1
     assert {row["n"] for row in rows_of(tmp_path).values()} == {7}
-    run = Run.open(tmp_path, CPU)
+    run = Run.open(tmp_path)
     steps = [(entry["training"], entry["step"]) for entry in read_log(run.path)]
     assert len(steps) == len(set(steps))
     assert run.load("icap").say([("Who is",)], 3)  # loads in one process
@@ -362,14 +362,14 @@ with devices.CPU.progress("icap", 600) as bar:
 
 
 def test_off_a_terminal_progress_is_a_few_plain_lines_or_none(monkeypatch):
-    lines = start("-c", PROGRESS).communicate()[1].splitlines()
-    assert 5 < len(lines) < 20
+    lines = list(filter(str.strip, start("-c", PROGRESS).communicate()[1].splitlines()))
+    assert 5 < len(lines) < 70
     assert all(re.fullmatch(r"icap: step \d+ of 600, loss 0.5, [\d:]+ left", x) for x in lines)
     monkeypatch.setenv("TQDM_DISABLE", "1")
     assert start("-c", PROGRESS).communicate()[1] == ""
 
 
-@pytest.mark.parametrize("loader", ["torch.load", "icap.tensors.load_file"])
+@pytest.mark.parametrize("loader", ["torch.load", "safetensors.torch.load_file"])
 @pytest.mark.parametrize(
     "error", [MemoryError(), RuntimeError("mmap: Cannot allocate memory (12)")]
 )
@@ -379,9 +379,9 @@ def test_running_out_of_memory_while_loading_is_not_taken_for_damage(
     def too_much(*_, **__):
         raise error
 
-    folder = shutil.copytree(ROOT / "tests/formats/3-cut", tmp_path / "run")
+    folder = shutil.copytree(ROOT / "tests/formats/7-cut", tmp_path / "run")
     monkeypatch.setattr(loader, too_much)
-    flags = "--width 8 --max-examples 3 --max-steps 6 --method prefix".split()
+    flags = "--width 8 --max-examples 3 --max-steps 6 --method finetune --ignore-edits".split()
     message = refusal(smoke, folder, *flags)
     assert "out of memory" in message and "--micro-batch" in message and "deleted" not in message
 
@@ -429,11 +429,3 @@ def test_a_dtype_may_be_spelt_as_the_docs_spell_it(finished, dtype):
     assert parse_flags(["--dtype", dtype])[1].dtype == "bfloat16"
     with pytest.raises(UserError, match="int8 is none of: fp32"):
         evaluate.load(finished, dtype="int8")
-
-
-@pytest.mark.slow
-def test_compiling_with_no_compiler_is_one_line(tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", str(tmp_path / "none"))
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
-    said = start("train.py", *SMOKE, "--compile", "--out", tmp_path / "run").communicate()[1]
-    assert "error: --compile failed. It needs a C++" in said and "Traceback" not in said

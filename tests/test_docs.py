@@ -3,24 +3,23 @@
 import random
 import re
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import nbclient
 import nbformat
 import pytest
 import torch
-from conftest import CPU, ROOT, SMOKE, parse_flags, printed, refusal, results, smoke
+from conftest import ROOT, SMOKE, parse_flags, printed, refusal, results, smoke
 from safetensors.torch import load_file
 from tutorial_cells import CELLS, SOLUTIONS, short, solved
 
 import data
 import evaluate
 import prompter
-from icap.corpora import load_split
-from icap.runs.folder import Run
+from icap import corpora
+from icap.runs import Run
 from prompter import METHODS
-
-load_split_once = cache(load_split)
 
 
 @pytest.mark.full
@@ -96,7 +95,7 @@ def test_the_manuals_python_runs(tmp_path, finished, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(finished, "runs/world")
     monkeypatch.setattr("settings.TINY", parse_flags(SMOKE)[0])
-    monkeypatch.setattr("icap.corpora.world.SIZES", dict.fromkeys(data.SPLITS, 5))
+    monkeypatch.setattr("icap.corpora.SIZES", dict.fromkeys(data.SPLITS, 5))
     pages = "".join((ROOT / name).read_text("utf-8") for name in ("README.md", "docs/python.md"))
     exec("".join(re.findall(r"```python\n(.*?)```", pages, re.S)), names := {})
     assert "evi_r_star" in capsys.readouterr().out and len(names["replies"]) == 2
@@ -110,7 +109,7 @@ BAG, LORA, WRITER = re.findall(
 def test_the_manuals_new_prompter_runs_through_every_stage(tmp_path, monkeypatch):
     monkeypatch.setitem(METHODS, "bag", None)  # so that the entry goes away after the test
     exec(BAG, vars(prompter).copy())
-    run = Run.open(smoke(tmp_path, "--method", "bag", "--only-taught", "--hidden", 5), CPU)
+    run = Run.open(smoke(tmp_path, "--method", "bag", "--only-taught", "--hidden", 5))
     assert run.load("bag").writer[1].out_features == 5
     assert "em" in results(run)["rows"]["bag-taught"]
 
@@ -132,23 +131,20 @@ def test_the_manuals_lora_lives_in_a_script_that_counts_as_source(checkout):
     saved = load_file(root / "a/weights/lora.safetensors")
     assert sum(tensor.numel() for tensor in saved.values()) == Run.open(root / "a").trained["lora"]
     assert all(tensor.any() for tensor in saved.values())
-    for asking in (["--ask", "Who"], ["--report", "page.html"]):
-        assert "the method lora is not registered" in refusal(
-            evaluate.main, [str(root / "a"), *asking]
-        )
+    assert "lora is not registered" in refusal(evaluate.main, [str(root / "a"), "--ask", "Who"])
     assert (
         "Answer:"
         in python("-c", "import lora, evaluate; evaluate.main()", "a", "--ask", "Who").stdout
     )
     python("-c", "import lora, evaluate; evaluate.main()", "a", "--report", "page.html")
-    assert "python lora.py --width" in (root / "page.html").read_text("utf-8")
+    assert "<small>lora</small>" in (root / "page.html").read_text("utf-8")
     (root / "lora.py").write_text(LORA.replace("+ self.b(", "+ 2 * self.b("))
-    assert "lora.py changed since" in python("lora.py", *flags).stderr
+    assert "under other code (lora.py)" in python("lora.py", *flags).stderr
     assert (
         "lora: 2 steps"
         in python("lora.py", "--from", "a", "--out", "b", "--read-rows", "lora").stderr
     )
-    assert "b: edited lora.py" in python("evaluate.py", "a", "b", "--compare").stdout
+    assert "b: other code (lora.py)" in python("evaluate.py", "a", "b", "--compare").stdout
 
 
 @pytest.mark.parametrize(
@@ -169,7 +165,8 @@ def test_the_manuals_lora_lives_in_a_script_that_counts_as_source(checkout):
 def test_the_stored_predictions_give_the_documented_figures(
     shared, capsys, monkeypatch, study, dataset, metrics
 ):
-    monkeypatch.setattr("icap.report.without_run.load_split", load_split_once)
+    corpus = corpora.CORPORA[dataset]
+    monkeypatch.setitem(corpora.CORPORA, dataset, replace(corpus, read=cache(corpus.read)))
     sizes = {"2000": (2000, 100, 500), "paper": (1000, 100, 500)}.get(study, (200, 40, 100))
     flags = ["--dataset", dataset, "--data-dir", shared / "data", "--sizes", *sizes]
     page, folder = (

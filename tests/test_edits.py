@@ -2,13 +2,13 @@
 
 import json
 import multiprocessing
-import shlex
 import shutil
 
 import pytest
 from conftest import ROOT, SMOKE, contents, copy_source
 
-from icap.runs.folder import Run
+from icap import source
+from icap.runs import Run
 
 pytestmark = pytest.mark.slow
 
@@ -54,13 +54,14 @@ ON_THE_SAME_PLM = {
         "batch, 1, 9",
         CHAINS,
     ),
-    "the reader's start": ("train.py", 'run.load("oracle").plm', 'run.original("reader")', READER),
+    "the reader's start": ("train.py", 'row == "qa" else "oracle"', 'row else "oracle"', READER),
     "the reader's input": (
         "evaluate.py",
         "return [text for text, _ in outputs]",
         "return [context[0] for context in contexts]",
         CUT_CHAINS,
     ),
+    "the parts": ("prompter.py", "limit=dataset.limit(plm.tokenizer.encode)", "limit=1", CHAINS),
     "a metric": ("evaluate.py", "= all(hits)", "= not all(hits)", "results.json"),
     "a recipe": ("settings.py", '"icap": Recipe(1.5e-3', '"icap": Recipe(3e-3', ICAP),
     "a default": ("settings.py", "hide_context=True", "hide_context=False", ICAP),
@@ -82,8 +83,8 @@ WITH_ANOTHER_PLM = {
     ),
     "the oracle's start": (
         "train.py",
-        'return run.original("reader")',
-        "return run.enhanced_plm()",
+        "return describe_reader(parts).build()",
+        "return deepcopy(parts.plm)",
         "weights/oracle.safetensors",
     ),
 }
@@ -132,16 +133,11 @@ def differs(root, folder, name):
     return (root / "runs/world" / name).read_bytes() != (root / folder / name).read_bytes()
 
 
-def suggested(output):
-    return shlex.split(output.rpartition(": python ")[2])
-
-
 @pytest.mark.parametrize("name", ON_THE_SAME_PLM)
-def test_an_edit_takes_effect_by_the_command_that_the_refusal_gives(root, name):
+def test_an_edit_takes_effect_in_a_variant(root, name):
     file, old, new, result = ON_THE_SAME_PLM[name]
     edit(root / file, old, new)
-    command = suggested(python(root, "train.py", *FLAGS, "--out", "runs/world"))
-    assert "--from" in command and "| icap " in python(root, *command)
+    assert "| icap " in python(root, "train.py", *FLAGS, "--from", "runs/world", "--out", "NEW")
     assert differs(root, "NEW", result) and not differs(root, "NEW", PLM)
 
 
@@ -187,7 +183,7 @@ def test_a_notebook_records_the_code_that_ran_or_says_to_restart(root, name):
         assert not (root / "second").exists()
     else:
         assert differs(root, "second", result) and not differs(root, "first", result)
-        assert list(Run.open(root / "first").edits(Run.open(root / "second"))) == [file]
+        assert source.differing(*(Run.open(root / n).source for n in ("first", "second"))) == [file]
 
 
 SCRIPT = """
@@ -220,15 +216,48 @@ def test_the_modules_that_a_script_imports_are_source_too(root, name):
     edit(root / "never_imported.py", "2", "3")
     assert "| mine " in python(root, *command)
     edit(root / name, "2", "3")
-    refusal = python(root, *command)
-    assert f"error: {name} changed since" in refusal
-    python(root, *suggested(refusal))
+    assert f"error: a was trained under other code ({name})" in python(root, *command)
+    python(root, *command, "--from", "a", "--out", "NEW")
     (side,) = json.loads(python(root, "evaluate.py", "a", "NEW", "--compare", "--json"))["others"]
-    assert side["code_changed"] == [name] and ("3" in side["diff"].get(name, "")) == (
-        name == "mine.py"
-    )
-    python(root, "evaluate.py", "a", "NEW", "--compare", "--report", "page.html")
-    page = (root / "page.html").read_text("utf-8")
-    assert f"edited {name}" in page and "options" not in page and "secret" not in page
-    assert "a secret" not in (root / "NEW/source.json").read_text("utf-8")
+    assert (side["code_changed"], side["diff"]) == ([name], {})
     assert side["changed"] == ({"--size": [2, 3]} if name == "mine.py" else {})
+    assert not any(
+        b"a secret" in file or b"class Mine" in file for file in contents(root / "NEW").values()
+    )
+
+
+def test_a_method_in_the_scripts_folder_is_source(root):
+    (root / "scripts").mkdir()
+    (root / "scripts/mine.py").write_text("import train\nsize = 2\ntrain.main()")
+    for out, size in (("a", "3"), ("b", "4")):
+        assert "| icap " in python(
+            root, "scripts/mine.py", *FLAGS, "--train-seed", size, "--out", out
+        )
+        (root / "scripts/mine.py").write_text(f"import train\nsize = {size}\ntrain.main()")
+    assert "other code (scripts/mine.py)" in python(root, "scripts/mine.py", *FLAGS, "--out", "a")
+    assert "differ in scripts/mine.py" in python(root, "evaluate.py", "a", "b")
+
+
+def test_a_spare_copy_that_nothing_imports_is_no_source(root):
+    (root / "icap/search_old.py").write_text("token = 'a secret'")
+    assert "runs/world: " in python(root, "train.py", *FLAGS)
+    python(root, "train.py", *FLAGS, "--from", "runs/world", "--out", "NEW")
+    python(root, "evaluate.py", "runs/world", "NEW", "--compare", "--report", "NEW/page.html")
+    files = contents(root / "NEW")
+    assert "page.html" in files and not any(b"a secret" in file for file in files.values())
+
+
+EDITED_MEANWHILE = """
+import pathlib, sys, time
+sys.dont_write_bytecode = False
+import train, mine
+time.sleep(0.02)
+pathlib.Path("mine.py").write_text("size = 3")
+train.main(sys.argv[1:])
+"""
+
+
+def test_a_users_module_that_was_edited_after_its_import_is_refused(root):
+    (root / "mine.py").write_text("size = 2")
+    (root / "notebook.py").write_text(EDITED_MEANWHILE)
+    assert "mine.py changed after Python imported it" in python(root, "notebook.py", *FLAGS)

@@ -3,21 +3,20 @@
 import json
 
 import pytest
-from conftest import ROOT, output, printed, refusal, results
+from conftest import ROOT, output, printed, results
 
 import evaluate
 from data import Example, Template, Triple
-from icap.report import failures
-from icap.runs.folder import Run
+from icap.runs import Run
+from icap.tools import failures
 from prompter import Chain
 
 TRIPLES = (Triple("Red 2", "director", "Al"), Triple("Al", "father", "Bo"))
 GOLD = Example("q", tuple(map(Template().text, TRIPLES)), "Bo", TRIPLES)
 
 
-def misses(example, chain):
-    predictions = [{"recalled": chain}]
-    return failures.find([example], predictions, Template(), ["director", "father"])
+def counted(example, chain):
+    return failures.count([example], [{"recalled": chain}], Template(), {})
 
 
 @pytest.mark.parametrize(
@@ -30,14 +29,19 @@ def misses(example, chain):
     ],
 )
 def test_a_miss_has_the_cause_of_its_first_missing_fact(second, cause):
-    (miss,) = misses(GOLD, [GOLD.facts[0], second])
-    assert (miss.hop, miss.relation, miss.cause) == (2, "father", cause)
+    counts = counted(GOLD, [GOLD.facts[0], second])
+    assert (
+        counts["failed"]
+        == counts["by_hop"]["2"][cause]
+        == counts["by_relation"]["father"][cause]
+        == 1
+    )
 
 
 def test_a_chain_with_all_its_evidence_is_no_miss_and_a_sentence_has_no_parts():
-    assert misses(GOLD, ["x", *GOLD.facts[::-1]]) == []
-    (miss,) = misses(Example("q", ("A b.", "C d."), "d"), ["a b.", "C d. And more."])
-    assert (miss.hop, miss.cause) == (2, "sentence")
+    assert counted(GOLD, ["x", *GOLD.facts[::-1]])["failed"] == 0
+    counts = counted(Example("q", ("A b.", "C d."), "d"), ["a b.", "C d. And more."])
+    assert counts["by_hop"] == {"2": {"sentence": 1}}
 
 
 def test_a_runs_errors_are_those_of_its_file_and_of_its_page(finished, capsys, tmp_path):
@@ -70,14 +74,6 @@ def test_stored_chains_are_counted_by_their_causes(shared, capsys):
     seeds = [printed(capsys, "--predictions", p, "--seed", i, *flags) for i, p in enumerate(paths)]
     totals = {cause: sum(seed["causes"][cause] for seed in seeds) for cause in seeds[0]["causes"]}
     assert totals == {"relation": 28, "subject": 16, "object": 4}
-
-
-def test_predictions_of_another_slice_are_told_their_flags(finished):
-    path = finished / "predictions" / "icap.test.jsonl"
-    command = ["--predictions", str(path), "--dataset", "world", "--seed", "3"]
-    flags = refusal(evaluate.main, command).partition("They fit with ")[2]
-    assert flags == "--sizes 0 0 7 --seed 0"
-    evaluate.main([*command, *flags.split()])
 
 
 @pytest.mark.parametrize("fires, accuracy", [(True, 100), (False, 0)])

@@ -3,25 +3,26 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from conftest import EXAMPLE, contents, output, parse_flags, refusal, smoke
 
 import evaluate
 import train
-from icap.runs.flags import parse_flags as add_rare_flags
-from icap.runs.folder import Run
+from icap.runs import Run
 from prompter import METHODS
+from settings import TINY
 
 
 def warnings(capsys):
     return [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
 
 
-def test_a_single_pass_takes_its_methods_flags_and_then_its_own():
-    flags = "--method prefix --single-pass --prefix-lr 0.5 --prefix-batch 3 --prefix-single-batch 5"
-    recipe = parse_flags(flags.split())[0].recipes["prefix-single"]
-    assert (recipe.lr, recipe.batch) == (0.5, 5)
+def test_a_recipe_follows_only_its_own_flags():
+    recipes = parse_flags("--prefix-lr 0.5 --prefix-single-batch 5".split())[0].recipes
+    assert recipes["prefix-single"] == replace(TINY.recipes["prefix"], batch=5)
+    assert recipes["prefix"] == replace(TINY.recipes["prefix"], lr=0.5)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,6 @@ def test_help_fits_one_screen_and_help_all_has_the_rest(capsys, monkeypatch):
     assert len(short.splitlines()) <= 50 and short.count("python train.py") == 3
     assert "--from" in short and "--clip-apart" not in short
     parser = train.build_parser()
-    add_rare_flags(parser, [])
     for flag in parser._option_string_actions:
         assert re.sub("^.*-(lr|epochs|min-steps|batch|lengths)$", r"--NAME-\1", flag) in whole
 
@@ -130,18 +130,6 @@ def test_a_methods_own_option_is_a_flag_like_any_other(tmp_path, monkeypatch, ca
     assert "that name is taken" in refusal(smoke, tmp_path / "clash")
 
 
-def test_unknown_words_in_extra_questions_get_a_warning(tmp_path, capsys):
-    for split in ("train", "valid", "test"):
-        rows = [
-            {"question": f"{split}{i}", "answer": "a", "facts": [f"{split}{i} b"]} for i in "123"
-        ]
-        (tmp_path / f"{split}.jsonl").write_text(json.dumps(rows))
-    flags = "--preset tiny --sizes 1 0 0 --extra-questions 2 --stage enhance".split()
-    smoke(tmp_path / "run", "--dataset", tmp_path, *flags)
-    said = capsys.readouterr().err
-    assert "2 of the 2 extra questions have words" in said
-
-
 def test_plain_enhancement_of_a_pretrained_plm_has_a_lower_rate_of_its_own():
     def rate(flags):
         return parse_flags(f"--preset small {flags}".split())[0].recipes["enhance"].lr
@@ -152,12 +140,6 @@ def test_plain_enhancement_of_a_pretrained_plm_has_a_lower_rate_of_its_own():
 def test_a_datasets_name_does_not_choose_its_enhancement():
     settings = [parse_flags(["--dataset", name])[0] for name in ("lot", "r4c", "2wiki", "mine")]
     assert len({(own.scatter, own.recipes["enhance"]) for own in settings}) == 1
-
-
-def test_a_method_with_no_recipe_of_its_own_takes_icaps_flags():
-    recipes = parse_flags("--icap-lr 0.5 --icap-batch 3 --balanced-batch 5".split())[0].recipes
-    assert (recipes["balanced"].lr, recipes["balanced"].batch) == (0.5, 5)
-    assert 0.5 not in (recipes["prefix"].lr, recipes["oracle"].lr, recipes["reader"].lr)
 
 
 def test_zero_turns_a_limit_off():

@@ -4,13 +4,12 @@ import csv
 from dataclasses import replace
 
 import pytest
-from conftest import SMOKE, output, parse_flags, printed, refusal, smoke, variant
-from test_compare import staged
+from conftest import SMOKE, output, parse_flags, printed, refusal, smoke, staged, variant
 
 import data
 import train
 from icap.corpora import load_dataset
-from icap.runs.folder import Run
+from icap.runs import Run
 from prompter import build_parts
 from settings import TINY
 
@@ -60,12 +59,12 @@ def test_a_comparison_says_when_the_numbers_of_updates_differ(finished, tmp_path
     flags = ["--method", "icap", "--stage", "prompt", "recall", "--read-rows", "oracle"]
     short = variant(finished, tmp_path / "short", *flags, "--max-steps", 1)
     same = variant(finished, tmp_path / "same", *flags, "--train-questions", 3)
-    assert "different numbers of updates" in output(capsys, finished, short, "--compare")
+    assert "icap had 1 updates, and in the base 2" in output(capsys, finished, short, "--compare")
     found = printed(capsys, finished, short, same, "--compare")["others"]
     assert [other["updates"] for other in found] == [{"icap": [2, 1]}, {}]
     output(capsys, finished, same, "--compare", "--report", tmp_path / "curve.svg")
     figure = (tmp_path / "curve.svg").read_text("utf-8")
-    assert figure.index("--train-questions 3<") < figure.index("--train-questions all<")
+    assert figure.index("--train-questions 3: icap<") < figure.index("--train-questions 0: icap<")
 
 
 @pytest.fixture
@@ -105,7 +104,10 @@ def test_by_hops_splits_a_run_a_mean_a_comparison_and_a_file(by_length, capsys):
     assert compared["by_hops"]["icap"] == of_run
     assert exact(compared["others"][0]["by_hops"]["icap"]) == {n: 100 - right[n] for n in right}
     lines = output(capsys, short, long, "--compare", "--by-hops").replace(" ", "")
-    assert "|icap|1|exact|100.0|0.0|-100.0|" in lines and "|icap|2|exact|0.0|100.0|+100.0|" in lines
+    assert (
+        "|icap,1hop|exact|100.0|0.0|-100.0|" in lines
+        and "|icap,2hops|exact|0.0|100.0|+100.0|" in lines
+    )
 
     file = as_a_file(short)
     assert printed(capsys, *file, "--by-hops")["by_hops"] == {"predictions": of_run}

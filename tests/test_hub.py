@@ -2,17 +2,17 @@
 
 import json
 import shutil
+from fnmatch import fnmatch
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import transformers
-from conftest import refusal, smoke
+from conftest import smoke
 
-from icap.building import load_config
 from icap.errors import UserError
-from icap.hub import pinned
-from icap.runs.folder import Run
+from icap.pretrained import load_config, model_folder
+from icap.runs import Run
 from icap.tokenizer import Tokenizer
 
 WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] Bär Bar bär bar 中 文 ##文".split()
@@ -21,25 +21,26 @@ WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] Bär Bar bär bar 中 文 ##文".split()
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A hub whose commits are folders. It fills the cache as the real one does."""
-    hub = SimpleNamespace(root=tmp_path / "hub", head="aaa", missing=404)
+    hub = SimpleNamespace(root=tmp_path / "hub", head="aaa", calls=0)
     cache = tmp_path / "cache" / "models--some--model"
 
-    def download(repository, filename, revision=None):
-        commit = hub.head if revision in (None, "main", "v1.0", "refs/pr/1") else revision
-        if not (hub.root / commit / filename).exists():
-            error = OSError("refused")
-            error.response = SimpleNamespace(status_code=hub.missing)
-            raise error
+    def download(repository, revision=None, allow_patterns=()):
+        hub.calls += 1
+        commit = hub.head if revision in (None, "main", "v1.0") else revision
+        if not (hub.root / commit).exists():
+            raise OSError(f"Revision Not Found: {revision}")
         for folder in (cache / "snapshots" / commit, cache / "refs"):
             folder.mkdir(parents=True, exist_ok=True)
         if not revision:
             (cache / "refs" / "main").write_text(commit)
-        return shutil.copy(hub.root / commit / filename, cache / "snapshots" / commit)
+        for path in (hub.root / commit).iterdir():
+            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
+                shutil.copy(path, cache / "snapshots" / commit)
+        return str(cache / "snapshots" / commit)
 
-    hub.download = download
+    hub.download = lambda file: download("some/model", allow_patterns=["config.json", file])
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache.parent))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("icap.hub.hf_hub_download", download)
+    monkeypatch.setattr("icap.pretrained.snapshot_download", download)
     return hub
 
 
@@ -51,17 +52,21 @@ def bert_files(folder, **options):
     return folder
 
 
-@pytest.mark.parametrize("missing", [404, 403])
-def test_a_cached_vocabulary_does_not_keep_its_options_from_being_fetched(hub, missing):
-    hub.missing = missing  # Some mirrors say 403 for a file that they lack.
+def test_a_cached_vocabulary_does_not_keep_its_options_from_being_fetched(hub):
     bert_files(hub.root / "aaa", do_lower_case=False)
-    hub.download("some/model", "vocab.txt")
-    assert Tokenizer.load("some/model").encode("Bar") == [WORDS.index("Bar")]
+    hub.download("vocab.txt")
+    assert Tokenizer.load(model_folder("some/model")).encode("Bar") == [WORDS.index("Bar")]
+
+
+def test_a_cached_model_never_asks_the_hub_and_only_one_kind_of_weights_is_fetched(hub, finished):
+    (shutil.copytree(finished / "plm", hub.root / "aaa") / "pytorch_model.bin").touch()
+    assert model_folder("some/model") == model_folder("some/model") and hub.calls == 1
+    assert not list(model_folder("some/model").glob("*.bin"))
 
 
 def test_all_of_a_models_files_come_from_the_commit_that_the_run_records(hub, finished, tmp_path):
     shutil.copytree(finished / "plm", hub.root / "aaa")
-    hub.download("some/model", "config.json")
+    hub.download("config.json")
     hub.head = "bbb"  # This commit has other weights, and the cache has only the older config.
     shutil.copytree(finished / "plm", hub.root / "bbb")
     (hub.root / "bbb" / "model.safetensors").write_text("other weights")
@@ -69,14 +74,8 @@ def test_all_of_a_models_files_come_from_the_commit_that_the_run_records(hub, fi
     run = Run.open(smoke(tmp_path / "run", *flags, "--stage", "enhance"))
     assert run.revisions == {"some/model": "some/model@aaa"}
     assert run.fingerprint("enhance") == Run.open(finished).fingerprint("enhance")
-    hub.download("some/model", "config.json")  # Another program moves the cache on.
+    hub.download("config.json")  # Another program moves the cache on.
     assert "oracle" in Run.open(smoke(run.path, *flags)).trained
-
-
-def test_offline_the_advice_is_about_the_variable(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    message = refusal(smoke, tmp_path, "--plm", "nobody/nothing")
-    assert "HF_HUB_OFFLINE" in message and "connection" not in message
 
 
 @pytest.mark.parametrize(
@@ -134,9 +133,9 @@ def test_a_models_option_that_would_change_its_states_is_refused(copied, role, k
         load_config(copied / role, role)
 
 
-@pytest.mark.parametrize("revision", ["main", "v1.0", "refs/pr/1", "aaa"])
-def test_a_branch_or_a_tag_is_recorded_as_its_commit(hub, revision):
+@pytest.mark.parametrize("revision", ["main", "v1.0", "aaa"])
+def test_a_branch_or_a_tag_is_resolved_and_a_wrong_one_named(hub, revision):
     bert_files(hub.root / "aaa")
-    assert pinned(f"some/model@{revision}") == "some/model@aaa"
-    with pytest.raises(UserError, match="model@nothing has no config.json"):
-        pinned("some/model@nothing")
+    assert model_folder(f"some/model@{revision}").name == "aaa"
+    with pytest.raises(UserError, match="Revision Not Found: nothing"):
+        model_folder("some/model@nothing")

@@ -75,7 +75,7 @@ def test_the_package_shadows_nothing_and_counts_as_the_same_source(site, finishe
     code += "; print(evaluate.load(sys.argv[1]).ask('Who').answer)"
     command = ["env", f"PYTHONPATH={site}", sys.executable, "-c", code, finished]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "changed since" not in done.stderr
+    assert "other code" not in done.stderr
 
 
 @pytest.mark.slow
@@ -114,17 +114,3 @@ def test_the_installed_commands_work_beside_a_users_own_model_py(site, tmp_path)
     assert "Answer:" in call(
         *python, site / "bin/icap-evaluate", ROOT / "tests/formats/1", "--ask", "Who"
     )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("names", [["evaluate"], ["settings", "data", "model", "train"]])
-def test_a_checkout_on_the_path_takes_none_of_a_users_modules(tmp_path, names):
-    """`pip install -e .` puts the checkout on the path, after the user's own folder."""
-    for name in names:
-        (tmp_path / f"{name}.py").write_text("WHOSE = 'mine'")
-    code = f"import sys, {names[0]} as first; from icap import evaluate, prompter, rows, train"
-    code += f"; train.main(sys.argv[1:]); import {names[-1]} as last"
-    code += "; assert rows.METHODS is prompter.METHODS and 'pointer' in rows.METHODS"
-    code += "; print(evaluate.load('runs/world').ask('Who').facts, first.WHOSE, last.WHOSE)"
-    command = ["env", f"PYTHONPATH={ROOT}", sys.executable, "-c", code, *SMOKE]
-    assert call(tmp_path, *command).endswith("mine mine\n")

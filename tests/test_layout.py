@@ -5,51 +5,66 @@ import re
 import shutil
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, SMOKE, start
 from tutorial_cells import CELLS, short, solved
 
 import icap
 import prompter
 
-# Each floor imports only from itself and from those below it.
-FLOORS = {
-    "footing": """icap imports shadowing torchrun errors text lists markdown single_pass files
-        hub tensors devices fast_ops flag_types tokenizer tokenizer_files""",
-    "program": """settings data model prompter evaluate train
-        building search rows checkpoints attention extras corpora""",
-    "workbench": "runs report convert",
-}
-FLOOR_OF = {name: i for i, names in enumerate(FLOORS.values()) for name in names.split()}
+# A file imports only those before it.
+ORDER = """icap errors files settings tokenizer devices model pretrained data corpora search method
+prompter extras pointer checkpoints rows source runs evaluate train attention
+compare predictions failures probe ask report tables triples published convert""".split()
+FILES = [*ROOT.glob("*.py"), *ROOT.glob("icap/**/*.py")]
 
 
 def imported(path):
-    """The modules of ours that a file imports as it is loaded."""
-    found = set()
-    for node in ast.parse(path.read_text(encoding="utf-8")).body:
+    """The last part of each module of ours that a file imports, in a function or anywhere else."""
+    names = []
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
-            found |= {alias.name for alias in node.names}
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            for name in (f"{node.module}.{alias.name}" for alias in node.names):
-                own = ROOT / name.replace(".", "/")
-                found.add(name if own.is_dir() or own.with_suffix(".py").exists() else node.module)
-    return {name for name in found if name.split(".")[0] in ("icap", *icap.ROOT_MODULES)}
-
-
-def floor(module):
-    return FLOOR_OF[module.removeprefix("icap.").split(".")[0].replace("__init__", "icap")]
+            is_package = node.module in ("icap", "icap.tools")
+            names += [alias.name for alias in node.names] if is_package else [node.module]
+    return {name.removeprefix("icap.").removeprefix("tools.") for name in names} & {*ORDER}
 
 
 def test_imports_point_one_way():
-    for path in [*(ROOT / f"{name}.py" for name in icap.ROOT_MODULES), *ROOT.glob("icap/**/*.py")]:
-        own = floor(".".join(path.relative_to(ROOT).with_suffix("").parts))
-        assert not [name for name in imported(path) if floor(name) > own], path
+    for path in FILES:
+        place = ORDER.index(path.stem.replace("__init__", "icap"))
+        assert imported(path) <= {*ORDER[:place]}, path
+
+
+IMPORTING = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("lazy", sys.argv[1])
+spec.loader = importlib.util.LazyLoader(spec.loader)
+sys.modules["lazy"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["lazy"])
+hooks = list(sys.meta_path)
+import icap
+assert sys.meta_path == hooks
+lazy = sys.modules.pop("lazy")  # torch itself looks into every module as it loads.
+from icap import prompter
+methods = dict(prompter.METHODS)
+from icap import source, train
+sys.modules["lazy"] = lazy
+print(len(source.current()), prompter.METHODS == methods)
+"""
+
+
+def test_importing_adds_no_hook_and_no_method_and_wakes_no_lazy_module(tmp_path):
+    (tmp_path / "lazy.py").write_text("import a_dependency_that_is_missing")
+    out, err = start("-c", IMPORTING, tmp_path / "lazy.py").communicate()
+    assert out.split() == [str(ORDER.index("train") + 1), "True"], err
 
 
 @pytest.mark.slow
-def test_the_readmes_python_and_the_tutorial_run_without_the_workbench(checkout):
+def test_training_the_readmes_python_and_the_tutorial_run_without_the_tools(checkout):
     root, python = checkout
-    for folder in ("runs", "report"):
-        shutil.rmtree(root / "icap" / folder)
+    shutil.rmtree(root / "icap" / "tools")
+    assert "| icap " in python("train.py", *SMOKE).stdout
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
     cells = ["import matplotlib; matplotlib.use('agg')", example, *map(solved, CELLS)]
     (root / "lesson.py").write_text("\n".join(map(short, cells)), "utf-8")

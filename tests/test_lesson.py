@@ -4,18 +4,17 @@ import json
 
 import pytest
 import torch
-from conftest import SMOKE, parse_flags, rows_of, scored, smoke
+from conftest import SMOKE, parse_flags, rows_of, smoke
 
 import data
 import evaluate
 import train
 from data import Cloze
-from icap import rows
 from icap.checkpoints import Journal, read_log
 from icap.corpora import load_dataset
-from icap.rows import Kind, Scope
-from icap.runs.folder import Run
-from prompter import Chain, ICap, Method, build_parts, recall
+from icap.rows import Scope
+from icap.runs import Run
+from prompter import Chain, ICap, Method, build_parts
 
 
 def test_python_with_no_folder_gives_what_the_command_gives(finished, tmp_path, monkeypatch):
@@ -64,9 +63,7 @@ def test_python_teaches_lot_the_facts_that_the_command_teaches(shared, tmp_path,
     run = Run.open(smoke(tmp_path, *flags, "--stage", "enhance"))
     dataset = load_dataset("lot", shared / "data", sizes=(7, 7, 7))
     parts = train.enhance_plm(build_parts(dataset, run.settings), dataset)
-    torch.testing.assert_close(
-        parts.plm.state_dict(), run.enhanced_plm().state_dict(), rtol=0, atol=0
-    )
+    torch.testing.assert_close(parts.plm.state_dict(), run.parts().plm.state_dict(), rtol=0, atol=0)
     scope = Scope.of(parts, dataset)
     assert evaluate.knowledge(dataset, scope) == run.known() and {*scope.taught} == {*run.known()}
     assert run.known().keys() != dataset.clozes.keys()
@@ -113,7 +110,7 @@ CHAINS = {
 def test_each_kind_of_row_recalls_in_its_way_and_its_reader_learns_from_that(scripted, row):
     run, trainings, splits = scripted
     assert run.chains(row, "test", splits["test"]) == [CHAINS[row]] * 7
-    assert {p["answer"] for p in scored(run).predictions[row]} == {CHAINS[row][-1]}
+    assert {p["answer"] for p in run.predictions(row)} == {CHAINS[row][-1]}
     for given, split in (("pairs", "train"), ("valid", "valid")):
         expected = data.reader_pairs(splits[split], [CHAINS[row]] * 7)
         assert trainings[f"reader-{row}"][given] == expected
@@ -140,16 +137,6 @@ def test_each_training_starts_from_the_right_weights(scripted):
     for name, own in trainings.items():
         if name not in ("enhance", "oracle"):
             assert torch.equal(own["start"], oracle["end"] if "reader" in name else enhanced), name
-
-
-def test_a_new_kind_of_row_is_one_entry(tmp_path, monkeypatch):
-    def first_step(method, questions, scope):
-        return recall(method, questions, 1, scope.limit)
-
-    monkeypatch.setitem(rows.KINDS, "first", Kind(first_step, lambda *_: True))
-    run = Run.open(smoke(tmp_path))
-    assert "em" in rows_of(tmp_path)["icap-first"] and "icap-first" in run.rows()
-    assert len(evaluate.load(tmp_path, "icap-first").ask("Who is").facts) == 1
 
 
 def test_a_single_pass_does_not_cut_a_name_that_holds_the_joiner(parts, monkeypatch):

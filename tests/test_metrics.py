@@ -8,7 +8,7 @@ from conftest import EXAMPLE, output, printed, refusal, rows_of, text
 import evaluate
 from data import Example, Triple
 from icap.corpora import load_dataset, load_split
-from icap.report.intervals import bounds
+from icap.rows import bounds
 
 
 @pytest.mark.parametrize("name", ["2wiki", "r4c", "lot"])

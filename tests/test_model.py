@@ -2,23 +2,20 @@
 
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
-from conftest import refusal, smoke
+from conftest import refusal, save_bart, smoke
 from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 
 from data import Cloze
-from icap.building import load_config, save_bart, save_config
+from icap.devices import linear
 from icap.errors import UserError
-from icap.fast_ops import linear
-from icap.hub import find
+from icap.pretrained import Blueprint, load_config, model_folder, save_config
 from icap.tokenizer import Tokenizer
-from model import Bart, Config, Encoder, Prompts, attention_weights, load_model
+from model import Bart, Config, Encoder, Prompts, attention_weights
 from scripts.bench import twin
 
 BART = Config("bart", 40, 32, 4, 48, layers=2, decoder_layers=2, positions=64, init_std=0.3)
@@ -62,8 +59,16 @@ def check_encoder(ours, theirs, rows, padding):
     assert_near(states, theirs(ids, mask).last_hidden_state[:, :4])
 
 
+def load(name, role):
+    return Blueprint(str(name), load_config(model_folder(str(name)), role), None).build()
+
+
 def load_bart(name):
-    return load_model(Bart, load_config(name, "plm"), name)
+    return load(name, "plm")
+
+
+def tokenizer_of(name):
+    return Tokenizer.load(model_folder(name))
 
 
 def test_a_saved_bart_loads_in_transformers_and_computes_the_same(tmp_path):
@@ -86,7 +91,7 @@ def test_encoders_count_positions_as_transformers_does(kind, padding):
     "name", ["facebook/bart-base", pytest.param("facebook/bart-large-cnn", marks=pytest.mark.full)]
 )
 def test_pretrained_bart_equals_transformers(name):
-    tokenizer = Tokenizer.load(name)
+    tokenizer = tokenizer_of(name)
     theirs = transformers.BartForConditionalGeneration.from_pretrained(name)
     sources, targets = [tokenizer.join((t,)) for t in TEXTS], [tokenizer.encode(t) for t in TEXTS]
     check_bart(load_bart(name), theirs, sources, targets[::-1])
@@ -103,8 +108,8 @@ def test_pretrained_bart_equals_transformers(name):
     ],
 )
 def test_pretrained_encoders_and_their_tokenizers_equal_transformers(name):
-    ours = load_model(Encoder, load_config(name, "prompter"), name)
-    tokenizer, reference = Tokenizer.load(name), transformers.AutoTokenizer.from_pretrained(name)
+    ours = load(name, "prompter")
+    tokenizer, reference = tokenizer_of(name), transformers.AutoTokenizer.from_pretrained(name)
     rows = [tokenizer.join((text, "a fact")) for text in TEXTS]
     assert rows == [reference(text, "a fact").input_ids for text in TEXTS]
     check_encoder(ours, transformers.AutoModel.from_pretrained(name), rows, reference.pad_token_id)
@@ -112,7 +117,7 @@ def test_pretrained_encoders_and_their_tokenizers_equal_transformers(name):
 
 @pytest.mark.pretrained
 def test_mask_takes_the_space_before_it():
-    tokenizer = Tokenizer.load("facebook/bart-base")
+    tokenizer = tokenizer_of("facebook/bart-base")
     ids = tokenizer.join((Cloze("Paris is ", " of France"),))
     pieces = [tokenizer.backend.id_to_token(token) for token in ids]
     assert pieces == ["<s>", "Paris", "Ġis", "<mask>", "Ġof", "ĠFrance", "</s>"]
@@ -130,7 +135,7 @@ ODD = [
     "name", ["words", pytest.param("facebook/bart-base", marks=pytest.mark.pretrained)]
 )
 def test_typed_special_tokens_stay_text_and_decoding_changes_nothing(name, tmp_path):
-    (Tokenizer.from_words(ODD) if name == "words" else Tokenizer.load(name)).save(tmp_path)
+    (Tokenizer.from_words(ODD) if name == "words" else tokenizer_of(name)).save(tmp_path)
     tokenizer = Tokenizer.load(tmp_path)
     for text in ODD:
         assert not {0, 1, 2, 3, tokenizer.mask} & set(tokenizer.encode(text))
@@ -153,11 +158,13 @@ def test_a_script_without_spaces_is_not_one_token_a_sentence(text):
 
 @pytest.mark.pretrained
 def test_vocab_json_with_merges_txt_is_the_same_tokenizer(tmp_path):
-    theirs = json.loads(find("facebook/bart-base", "tokenizer.json").read_bytes())["model"]
+    theirs = json.loads((model_folder("facebook/bart-base") / "tokenizer.json").read_bytes())[
+        "model"
+    ]
     (tmp_path / "vocab.json").write_text(json.dumps(theirs["vocab"]))
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in theirs["merges"]]
     (tmp_path / "merges.txt").write_text("\n".join(["#version: 0.2", *merges]), encoding="utf-8")
-    ours, whole = Tokenizer.load(tmp_path), Tokenizer.load("facebook/bart-base")
+    ours, whole = Tokenizer.load(tmp_path), tokenizer_of("facebook/bart-base")
     assert ours.join((*TEXTS, *ODD, Cloze("a", ""))) == whole.join((*TEXTS, *ODD, Cloze("a", "")))
 
 
@@ -170,8 +177,7 @@ def test_sharded_weights_with_a_tasks_head_load(tmp_path, kind, head):
     theirs = getattr(transformers, f"{kind}For{head}")(theirs)
     theirs.save_pretrained(tmp_path, max_shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
-    config = load_config(tmp_path, "plm" if kind == "Bart" else "prompter")
-    ours = load_model(Bart if kind == "Bart" else Encoder, config, tmp_path)
+    ours = load(tmp_path, "plm" if kind == "Bart" else "prompter")
     assert torch.equal(ours.tokens.weight, theirs.get_input_embeddings().weight)
 
 
@@ -284,16 +290,16 @@ def test_old_bert_files_say_gamma_and_beta(tmp_path):
     }
     save_config(config, tmp_path)
     save_file(old, tmp_path / "model.safetensors")
-    model = load_model(Encoder, config, tmp_path)
+    model = load(tmp_path, "prompter")
     assert torch.equal(model.encoder.norm.bias, tensors["embeddings.LayerNorm.bias"])
 
 
 @pytest.mark.parametrize(
     "key, value, cause",
     [
-        ("model.encoder.layers.0.fc1.bias", None, "fc1.bias is missing"),
-        ("model.encoder.layers.0.fc1.bias", torch.zeros(1), r"has shape \[1\], not \[48\]"),
-        ("model.encoder.layer_norm.bias", torch.zeros(32), "layer_norm.bias is unknown"),
+        ("model.encoder.layers.0.fc1.bias", None, "Missing key.*up.bias"),
+        ("model.encoder.layers.0.fc1.bias", torch.zeros(1), "size mismatch"),
+        ("model.encoder.layer_norm.bias", torch.zeros(32), "Unexpected key.*layer_norm.bias"),
         ("lm_head.weight", torch.zeros(40, 32), "untied"),
     ],
 )
@@ -346,45 +352,7 @@ def test_another_architecture_is_refused(saved, change, cause):
 
 
 def test_a_model_that_is_neither_a_folder_nor_a_name_is_refused(tmp_path):
-    assert "neither a folder" in refusal(smoke, tmp_path, "--plm", "./no/such/folder")
-
-
-def test_a_download_that_drops_says_what_to_do(tmp_path, monkeypatch):
-    def dropping(*_, **__):
-        raise Exception("peer closed connection")
-
-    monkeypatch.setattr("icap.hub.hf_hub_download", dropping)
-    assert "the connection" in refusal(smoke, tmp_path, "--plm", "some/model")
-
-
-@pytest.mark.parametrize(
-    "status, remedy",
-    [(0, "SSL_CERT_FILE"), (429, "too many"), (401, "valid token"), (403, "its terms")],
-)
-def test_each_refusal_of_the_hub_names_its_own_remedy(monkeypatch, status, remedy):
-    cause = OSError("refused" if status else "[SSL: CERTIFICATE_VERIFY_FAILED]")
-    cause.response, tried = SimpleNamespace(status_code=status), []
-
-    def failing(*args, **_):
-        tried.append(args)
-        raise huggingface_hub.errors.LocalEntryNotFoundError("not in the cache") from cause
-
-    monkeypatch.setattr("icap.hub.hf_hub_download", failing)
-    with pytest.raises(UserError, match=remedy) as refused:
-        find("some/model", "model.safetensors", "pytorch_model.bin")
-    assert "connection" not in str(refused.value) and len(tried) == 1
-
-
-def test_a_cached_model_never_asks_the_hub(saved, monkeypatch):
-    tensors, folder = saved
-    snapshot = folder / "models--some--model" / "snapshots" / "abc"
-    save_config(BART, snapshot)
-    torch.save(tensors, snapshot / "pytorch_model.bin")
-    (snapshot.parents[1] / "refs").mkdir()
-    (snapshot.parents[1] / "refs" / "main").write_text("abc")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(folder))
-    monkeypatch.setattr("icap.hub.hf_hub_download", None)
-    assert torch.equal(load_bart("some/model").tokens.weight, tensors["model.shared.weight"])
+    assert "is not a folder" in refusal(smoke, tmp_path, "--plm", "./no/such/folder")
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -12,9 +12,9 @@ import data
 import train
 from data import Dataset, Example, Triple
 from icap.corpora import load_dataset
-from icap.extras.enhancing import Filler, Memorising, Scattering
+from icap.extras import Filler, Memorising, Scattering, swap_names
 from prompter import FineTuning, Method, build_parts
-from settings import SUBJECT_FIRST, TINY, Recipe, Settings, preset
+from settings import SUBJECT_FIRST, TINY, Recipe, preset
 
 
 def test_filler_surrounds_and_splits_the_cloze_and_fills_decoder_slots(parts, world):
@@ -42,7 +42,7 @@ def test_the_scattered_subject_is_the_first_name_whose_fact_is_still_unsaid(
     scattering, monkeypatch
 ):
     (method, dataset), kinds = scattering, set()
-    monkeypatch.setattr("icap.extras.enhancing.RESPELT", 0)
+    monkeypatch.setattr("icap.extras.RESPELT", 0)
     for triple in dataset.triples * 5:
         names, facts = method.names_and_facts(triple)
         said = {fact.subject for fact in facts if fact.relation == triple.relation}
@@ -57,19 +57,19 @@ def test_the_scattered_subject_is_the_first_name_whose_fact_is_still_unsaid(
 def test_a_blind_fact_is_scored_only_from_its_object_on(scattering, monkeypatch):
     noise, dataset = scattering
     method, pairs = noise.method, data.enhance_pairs(dataset.clozes, "object")[:9]
-    monkeypatch.setattr("icap.extras.enhancing.BLIND", 1)
+    monkeypatch.setattr("icap.extras.BLIND", 1)
     blind = noise(pairs)
     assert not any(method.tokenizer.mask in pair.source for pair in blind)
     # Each object has two words. With a flat softmax, every scored token has the same loss.
     method.plm.tokens.weight.data.zero_()
     per_token = math.log(method.plm.config.vocabulary)
     assert method(blind)[0].item() == pytest.approx(9 * (2 + 1) * per_token)
-    monkeypatch.setattr("icap.extras.enhancing.BLIND", 0)
+    monkeypatch.setattr("icap.extras.BLIND", 0)
     assert method(noise(pairs))[0].item() == pytest.approx(sum(map(method.size, pairs)) * per_token)
 
 
 def test_a_fact_that_starts_with_its_object_is_never_blind(parts, world, monkeypatch):
-    monkeypatch.setattr("icap.extras.enhancing.BLIND", 0.99)
+    monkeypatch.setattr("icap.extras.BLIND", 0.99)
     noisy = Scattering(Method(parts), world)(data.enhance_pairs(world.clozes, "object"))
     assert {pair.given for pair in noisy} == {0}
 
@@ -113,10 +113,6 @@ def test_scattering_freezes_only_a_pretrained_encoder(parts, world, monkeypatch,
     assert method.plm.decoder.norm.weight.requires_grad
 
 
-def with_names_swapped(pairs, dataset, recipe, method):
-    return train.with_swapped_names(method, pairs, recipe, dataset)
-
-
 @pytest.fixture
 def swapper(world):
     return Method(build_parts(world, replace(TINY, swap_names=True, width=8)))
@@ -124,7 +120,7 @@ def swapper(world):
 
 def test_a_later_step_keeps_its_fact_under_another_subject_of_the_question(world, swapper):
     pairs = data.step_pairs(world.splits["train"])
-    swapped, _ = with_names_swapped(pairs, world, Recipe(1, 2, 8), swapper)
+    swapped, _ = swap_names(swapper, pairs, Recipe(1, 2, 8), world)
     later = [(old, new) for old, new in zip(pairs, swapped, strict=False) if old.context[1:]]
     assert [pair[1:] for pair in swapped[: len(pairs)]] == [pair[1:] for pair in pairs]
     assert {p for p in swapped if not p.context[1:]} == {p for p in pairs if not p.context[1:]}
@@ -139,16 +135,16 @@ def test_a_later_step_keeps_its_fact_under_another_subject_of_the_question(world
 def test_names_stay_where_no_row_has_a_fact_or_the_new_row_would_not_fit(world, swapper):
     recipe, examples = Recipe(1, 1, 1), world.splits["train"]
     single, steps = data.single_pass_pairs(examples), data.step_pairs(examples)
-    assert with_names_swapped(single, world, Recipe(1, 3, 8), swapper) == (single, Recipe(1, 3, 8))
+    assert swap_names(swapper, single, Recipe(1, 3, 8), world) == (single, Recipe(1, 3, 8))
     swapper.fits = lambda context: False
-    assert with_names_swapped(steps, world, recipe, swapper) == (steps, recipe)
+    assert swap_names(swapper, steps, recipe, world) == (steps, recipe)
 
 
 def test_swapped_names_keep_a_chain_connected_and_its_answer_at_the_end(world, swapper):
     examples = world.splits["train"]
     pairs = data.reader_pairs(examples, [e.facts for e in examples])
     pairs[0] = pairs[0]._replace(target="yes")
-    swapped, recipe = with_names_swapped(pairs, world, Recipe(1, 2, 8, min_steps=30), swapper)
+    swapped, recipe = swap_names(swapper, pairs, Recipe(1, 2, 8, min_steps=30), world)
     assert recipe.steps(len(swapped)) == 30 and swapped[0] == pairs[0]
     assert len({pair.target for pair in swapped[1 :: len(pairs)]}) > 5
     for pair, example in zip(swapped[1:], examples[1:], strict=False):
@@ -189,18 +185,3 @@ def test_only_a_prompters_training_hides_the_context(world, monkeypatch, name, h
 def test_the_context_is_hidden_only_on_the_world():
     cases = [("tiny", "world"), ("tiny", "mine"), ("small", "2wiki"), ("paper", "2wiki")]
     assert [preset(*case).hide_context for case in cases] == [True, False, False, False]
-
-
-@pytest.mark.parametrize("name, share", [("icap", 0.02), ("balanced", 0.26)])
-def test_balancing_draws_half_of_a_batch_evenly_over_the_relations(parts, monkeypatch, name, share):
-    triples = [Triple(f"s{i}", "father" if i else "spouse", "o") for i in range(50)]
-    examples = [Example("q", (text(triple),), "o", (triple,)) for triple in triples]
-    dataset, pairs = Dataset({"train": examples, "valid": []}, {}, 1), data.step_pairs(examples)
-    monkeypatch.setattr(train, "optimise", lambda training, *_: training.noises)
-    parts = replace(parts, settings=Settings(recipes=TINY.recipes))
-    batch = pairs * 100
-    for noise in train.train_method(name, parts, dataset):
-        random.seed(0)
-        batch = noise(batch)
-    assert len(batch) == 5000 and set(batch) == set(pairs)
-    assert batch.count(pairs[0]) / 5000 == pytest.approx(share, abs=0.02)

@@ -7,21 +7,18 @@ from dataclasses import replace
 import pytest
 import torch
 from conftest import (
-    EXAMPLE,
     NO_SCALER,
     ROOT,
-    contents,
     output,
     parse_flags,
     rows_of,
     smoke,
 )
+from safetensors.torch import load_file
 
 import train
-from icap.extras import additions
-from icap.rows import Row
-from icap.runs.folder import Run
-from model import under_their_names
+from icap.rows import Row, additions
+from icap.runs import Run
 from prompter import ICap, PromptTuning
 from settings import PAPER, SMALL, Recipe, preset
 
@@ -61,21 +58,16 @@ def test_the_authors_clip_three_parts_each_on_its_own(parts, monkeypatch, settin
     assert {group["lr"] for group in optimizer.param_groups} == {0.5}
 
 
-def test_a_released_paper_run_goes_on_with_the_set_up_that_it_began_with(tmp_path, capsys):
-    folder = shutil.copytree(ROOT / "tests" / "formats" / "1-paper", tmp_path / "run")
-    stored = contents(folder)["weights/icap.safetensors"]
-    flags = [*SCRATCH, "--dataset", EXAMPLE, "--width", 4, "--max-steps", 1, "--max-examples", 2]
-    smoke(folder, *flags, "--method", "icap", "prompt")
-    assert "--no-plain-projection" in capsys.readouterr().err
-    assert contents(folder)["weights/icap.safetensors"] == stored
+def test_a_released_paper_run_keeps_the_set_up_that_it_began_with(capsys):
+    folder = ROOT / "tests" / "formats" / "1-paper"
     assert Run.open(folder).load("icap").projection.bias is None
-    assert "Answer:" in output(capsys, folder, "--ask", "What is")
+    assert "  1. " in output(capsys, folder, "--ask", "What is")
 
 
 def test_every_stage_runs_on_a_plm_that_is_published_as_one_fp16_pickle(tmp_path, finished):
     model = shutil.copytree(finished / "plm", tmp_path / "model")
+    tensors = {key: tensor.half() for key, tensor in load_file(model / "model.safetensors").items()}
     (model / "model.safetensors").unlink()
-    tensors = {k: v.half() for k, v in under_their_names(Run.open(finished).enhanced_plm()).items()}
     del tensors["final_logits_bias"]
     torch.save(tensors, model / "pytorch_model.bin")
     run = smoke(tmp_path / "run", *SCRATCH, "--plm", model, "--method", "icap", "prompt", "qa")

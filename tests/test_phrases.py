@@ -5,7 +5,7 @@ import random
 import pytest
 
 from data import span_clozes
-from icap.extras.phrases import Phrases, mentioning, words_of
+from icap.extras import Phrases, mentioning, words_of
 from icap.tokenizer import Tokenizer
 
 

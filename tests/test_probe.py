@@ -8,12 +8,14 @@ import torch
 from conftest import output, printed, refusal, results, rows_of, smoke, variant
 
 import evaluate
-from data import Template
+from data import Template, step_pairs
+from icap import attention
 from icap.checkpoints import read_log
-from icap.report import probing, steps
-from icap.rows import Row, Scope
-from icap.runs.folder import Run
+from icap.errors import UserError
+from icap.rows import Scope
+from icap.runs import Run
 from icap.search import beam_search
+from icap.tools import probe
 from model import Bart, Prompts
 from prompter import METHODS, ICap, Method, PrefixTuning
 
@@ -68,16 +70,15 @@ class Copier(Method):
         return said
 
 
-def test_a_probe_finds_what_the_prompts_carry(finished):
+def test_a_probe_finds_what_the_prompts_carry(finished, monkeypatch, capsys):
     run = Run.open(finished)
-    method = Copier(run.load("icap").parts, run.gold)
-    found = probing.probe(run, Row("icap"), method, run.gold)
-    exact = {way: sum(scores["exact"].values()) for way, scores in found.scores.items()}
-    assert (exact["own"], exact["no_context"]) == (7, 0) and max(
-        exact["swapped"], exact["mean"]
-    ) < 5
-    assert found.transplant == {"n": len(method.triples), "relation": 100, "subject": 0}
-    mean = probing.mean_prompt(method, list(method.numbers))
+    method = Copier(run.parts(), run.gold)
+    monkeypatch.setattr(Run, "load", lambda *_: method)
+    found = printed(capsys, finished, "--probe")
+    assert (found["own"]["exact"], found["no_context"]["exact"]) == (100, 0)
+    assert max(found["swapped"]["exact"], found["mean"]["exact"]) < 70
+    assert found["transplant"] == {"n": len(method.triples), "relation": 100, "subject": 0}
+    mean = probe.mean_prompt(method, list(method.numbers))
     assert mean.encoder.item() == (len(method.triples) - 1) / 2
 
 
@@ -85,12 +86,13 @@ def test_prompts_of_varying_length_are_not_probed(finished):
     run = Run.open(finished)
     method = run.load("unprompted")
     method.prompt = lambda contexts: (Prompts(torch.zeros(1, 1 + len(contexts[0]), 16)), None)
-    assert probing.probe(run, Row("icap"), method, run.gold) is None
+    with pytest.raises(UserError, match="fixed length"):
+        probe.variants(method, step_pairs(run.gold))
 
 
 def test_a_static_prompt_is_its_own_mean(parts):
     method = PrefixTuning(parts)
-    assert probing.mean_prompt(method, CONTEXTS).cross_prefix.equal(method.cross)
+    assert probe.mean_prompt(method, CONTEXTS).cross_prefix.equal(method.cross)
 
 
 @pytest.mark.parametrize("row", ["icap", "icap-stopper", "prefix", "prompt-single", "icap-taught"])
@@ -101,17 +103,10 @@ def test_a_probes_own_scores_are_those_of_the_run(finished, capsys, row):
     assert found["transplant"]["n"] > 0
 
 
-def test_a_probe_is_printed_and_on_the_page_unless_there_are_no_prompts(finished, capsys, tmp_path):
-    said = output(capsys, finished, "--probe")
-    output(capsys, finished, "--report", tmp_path / "page.html")
-    page = (tmp_path / "page.html").read_text("utf-8")
-    assert (
-        "prompts of icap:" in said and said.splitlines()[-1] in page and "the mean prompt" in page
-    )
+def test_a_probe_is_printed_unless_there_are_no_prompts(finished, capsys):
+    assert "| the mean prompt" in output(capsys, finished, "--probe")
     for row in ("pointer", "finetune", "unprompted"):
-        assert "no prompt vectors" in refusal(
-            evaluate.main, [str(finished), "--probe", "--row", row]
-        )
+        assert "no prompt vectors" in refusal(output, capsys, finished, "--probe", "--row", row)
 
 
 def test_a_nearest_word_is_shown_only_if_chance_would_not_give_it(parts):
@@ -119,9 +114,11 @@ def test_a_nearest_word_is_shown_only_if_chance_would_not_give_it(parts):
     method, word = Method(replace(parts, plm=plm)), parts.tokenizer.encode("father")
     vectors = torch.randn(1, 40, 96)
     method.prompt = lambda contexts: (Prompts(vectors), None)
-    assert steps.details(steps.describe_step(method, ("q",))) == ""
+    assert attention.beyond_chance(method, attention.nearest_words(method, ("q",))) == {}
     vectors[0, 7] = plm.tokens.weight[word]
-    assert steps.details(steps.describe_step(method, ("q",))) == "prompts nearest to: father (1.00)"
+    assert list(attention.beyond_chance(method, attention.nearest_words(method, ("q",)))) == [
+        "father"
+    ]
 
 
 def test_an_auxiliary_loss_is_trained_on_and_logged_but_picks_no_epoch(
@@ -185,6 +182,6 @@ def test_a_method_can_be_asked_and_probed_before_it_has_recalled(finished, tmp_p
     stored = Run.open(finished).predictions("icap-stopper")[0]
     assert evaluate.load(run).ask(stored["question"]).facts == stored["recalled"]
     assert printed(capsys, run, "--probe")["row"] == "icap"
-    assert "no row prefix yet" in refusal(
+    assert "no such row yet" in refusal(
         evaluate.main, [str(run), "--ask", "Who", "--row", "prefix"]
     )

@@ -9,7 +9,7 @@ from conftest import CPU, NO_SCALER, gradients, results
 
 import data
 import train
-from icap.runs.folder import Run
+from icap.runs import Run
 from prompter import METHODS, FineTuning, ICap, PromptTuning, recall, recall_at_once
 from scripts import bench
 from settings import Settings
@@ -25,8 +25,8 @@ def teach(method, pairs, steps, lr):
 
 
 def test_trainable_parameters_follow_the_formulas(finished):
-    run = Run.open(finished, CPU)
-    V, D, P = run.enhanced_plm().config.vocabulary, 16, 514
+    run = Run.open(finished)
+    V, D, P = run.parts().plm.config.vocabulary, 16, 514
     attention_block, feed_forward, norm = 4 * (D * D + D), 8 * D * D + 5 * D, 2 * D
     encoder = P * D + norm + attention_block + feed_forward + 2 * norm
     bart = V * D + 2 * encoder + attention_block + norm
@@ -42,7 +42,6 @@ def test_trainable_parameters_follow_the_formulas(finished):
         "qa": bart,
         "oracle": bart,
     }
-    expected["balanced"] = expected["icap"]
     for row, count in results(run)["parameters"].items():
         assert count == expected[row.split("-")[0]], row
 

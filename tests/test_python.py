@@ -15,8 +15,8 @@ import train
 from icap import attention
 from icap.corpora import load_dataset
 from icap.errors import UserError
-from icap.rows import Scope
-from icap.runs.folder import Run
+from icap.rows import Scope, all_methods
+from icap.runs import Run
 from model import Prompts
 from prompter import METHODS, FineTuning, ICap, Method, build_parts, recall, recall_at_once
 from scripts import bench
@@ -33,12 +33,6 @@ def test_trained_parts_and_a_method_survive_torch_save(world, tmp_path):
     expected = evaluate.recall_chains(icap, questions, Scope.of(parts, world))
     assert evaluate.recall_chains(method, questions, scope) == expected
     assert torch.equal(train.train_method("icap", loaded, world).slots, icap.slots)
-
-
-def test_the_parts_of_a_run_survive_torch_save(finished, tmp_path):
-    run = Run.open(finished)
-    torch.save(run.parts(run.enhanced_plm()), tmp_path / "parts.pt")
-    assert len(ICap(torch.load(tmp_path / "parts.pt", weights_only=False)).slots) == 8
 
 
 @pytest.mark.parametrize(
@@ -125,7 +119,7 @@ def test_looking_inside_gives_the_states_and_attention_that_transformers_reports
             torch.testing.assert_close(ours, torch.cat(reference), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", all_methods())
 def test_every_method_can_be_looked_into(finished, name):
     method, contexts = Run.open(finished).load(name), [("Who is Acorn",), ("Who", "Acorn is")]
     inside = attention.look_inside(method, contexts, 4)

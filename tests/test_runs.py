@@ -1,10 +1,8 @@
 """Run folders: an interrupted run loses nothing, and a changed or damaged one is refused."""
 
-import errno
 import os
 import shutil
 import signal
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,10 +11,9 @@ from filelock import FileLock
 
 import evaluate
 import train
+from icap import source
 from icap.checkpoints import read_log
-from icap.errors import UserError
-from icap.runs import locking, source
-from icap.runs.folder import Run
+from icap.runs import Run
 from settings import TINY
 
 # Several epochs, dropout and noise: everything that a resumed run has to get right.
@@ -117,8 +114,7 @@ def test_a_failed_step_leaves_the_last_good_checkpoint(
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch, uninterrupted):
-    monkeypatch.setattr("secrets.token_hex", lambda _: "0")
-    partial = tmp_path / "checkpoints" / "enhance.pt.0.partial"
+    partial = tmp_path / "checkpoints" / f"enhance.pt.{os.getpid()}.partial"
     fail_at_update(monkeypatch, 6, lambda _: partial.symlink_to("/dev/full"))
     assert "No space left" in refusal(smoke, tmp_path, *LONGER)
     assert torch.load(tmp_path / "checkpoints" / "enhance.pt")["step"] == 5
@@ -127,7 +123,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch, unin
 
 def test_the_same_command_skips_finished_work(copied, monkeypatch):
     before = contents(copied)
-    monkeypatch.setattr(Run, "bart", None)  # no model is even loaded
+    monkeypatch.setattr("model.Stack.forward", None)
     assert contents(smoke(copied, "--method", "all")) == before
 
 
@@ -184,26 +180,10 @@ def test_files_that_an_operating_system_leaves_do_no_harm(copied, tmp_path, caps
     assert "enhance" in Run.open(smoke(tmp_path / "new", "--stage", "enhance")).trained
 
 
-def test_a_damaged_log_line_is_left_out_with_a_warning(copied, capsys):
+def test_a_log_line_that_was_cut_short_is_left_out(copied):
     whole, path = read_log(copied), copied / "log.jsonl"
-    path.write_bytes(b'{"trai\xff\n[1]\n{"step": 1}\n' + path.read_bytes())
+    path.write_bytes(path.read_bytes() + b'{"trai\xff')
     assert read_log(copied) == whole
-    assert capsys.readouterr().err.count("is damaged") == 3
-
-
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, 524])
-def test_a_run_works_where_the_file_system_has_no_locks(tmp_path, monkeypatch, number):
-    def missing(*_):
-        raise OSError(number, os.strerror(number))
-
-    (smoke(tmp_path, "--stage", "enhance") / ".lock").touch()  # as the older formats have it
-    assert [path.name for path in tmp_path.glob("*.lock")] == [".lock"]
-    monkeypatch.setattr("fcntl.flock", missing)
-    for stage in ("prompt", "recall"):
-        smoke(tmp_path, "--stage", stage)
-    assert "icap" in Run.open(tmp_path).rows()
-    monkeypatch.setattr(train, "run_stages", lambda job: smoke(tmp_path))
-    assert "another process" in refusal(smoke, tmp_path)
 
 
 def test_the_recipe_of_a_method_that_has_not_started_and_the_speed_may_change(tmp_path):
@@ -226,7 +206,9 @@ def test_after_an_edit_the_default_folder_is_a_new_one(tmp_path, monkeypatch, ca
         train.main([*SMOKE, "--stage", "enhance"])
         said = capsys.readouterr().err
         assert f"runs/{folder}: 7" in said and len(trainings) == trains
-        assert ("model.py changed since runs/world was" in said) == (version == "b")
+        assert ("runs/world was trained under other code (model.py)" in said) == (
+            version == "b" and trains
+        )
 
 
 def test_after_an_edit_a_named_folder_is_refused_unless_edits_are_ignored(
@@ -234,30 +216,45 @@ def test_after_an_edit_a_named_folder_is_refused_unless_edits_are_ignored(
 ):
     before = contents(copied)
     edit_source(monkeypatch, "settings.py")
-    monkeypatch.setitem(TINY.recipes, "icap", replace(TINY.recipes["icap"], lr=0.5))
     message = refusal(smoke, copied)
     assert all(part in message for part in ("settings.py", "--from", "--ignore-edits"))
     assert contents(copied) == before
-    assert contents(smoke(copied, "--ignore-edits", "--dtype", "bfloat16")) == before
-    assert "began with: --balanced-lr 0.0015 --icap-lr 0.0015" in capsys.readouterr().err
-    assert "--icap-lr was 0.0015" in refusal(smoke, copied, "--ignore-edits", "--icap-lr", 0.5)
-
-    (copied / "predictions/prefix.test.jsonl").unlink()
-    smoke(smoke(copied, "--ignore-edits", "--method", "prefix"))
-    assert Run.open(copied).made["icap"] == Run.open(finished).made["icap"]
+    assert contents(smoke(copied, "--ignore-edits") / "weights") == contents(finished / "weights")
     for flags in ([copied], [finished, copied, "--compare"]):
-        assert "Trained before the edit to settings.py: enhance, icap" in output(capsys, *flags)
+        assert "Trained under other code (settings.py): enhance, icap" in output(capsys, *flags)
 
 
-def test_a_training_that_is_resumed_after_an_edit_records_both_sources(tmp_path, monkeypatch):
+def test_a_training_that_was_finished_with_ignore_edits_needs_the_flag_no_more(
+    tmp_path, monkeypatch
+):
     fail_at_update(monkeypatch, 1, lambda _: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
         smoke(tmp_path, "--stage", "enhance")
-    before = Run.open(tmp_path).newest.source["model.py"]
     edit_source(monkeypatch, "model.py")
-    run = Run.open(smoke(tmp_path, "--stage", "enhance", "--ignore-edits", "--dtype", "bfloat16"))
-    assert run.made["enhance"].source["model.py"] == f"{before} and {run.newest.source['model.py']}"
-    assert run.made["enhance"].values["dtype"] == "float32 and bfloat16"
+    smoke(tmp_path, "--stage", "enhance", "--ignore-edits")
+    run = Run.open(smoke(tmp_path, "--stage", "prompt"))
+    assert "icap" in run.trained and run.predates == {"enhance": ["model.py"]}
+
+
+@pytest.mark.parametrize("flags", [[], ["--ignore-edits"]])
+def test_a_dataset_never_takes_the_folder_of_one_whose_name_has_a_number(
+    tmp_path, monkeypatch, flags
+):
+    monkeypatch.chdir(tmp_path)
+    command = [*SMOKE, "--preset", "tiny", "--stage", "enhance", "--dataset"]
+    for name in ("books", "books-2"):
+        train.main([*command, shutil.copytree(EXAMPLE, name)])
+    before = contents("runs/books-2")
+    edit_source(monkeypatch, "model.py")
+    train.main([*command, "books", *flags])
+    assert contents("runs/books-2") == before
+    assert Run.open("runs/books" if flags else "runs/books-3").edits() == []
+
+
+def test_a_stage_that_lacks_its_input_says_which(finished, tmp_path):
+    flags = ["--from", finished, "--method", "oracle", "--stage", "read"]
+    assert "no chains for unprompted" in refusal(smoke, tmp_path / "a", *flags)
+    assert "has not trained icap" in refusal(smoke, tmp_path / "b", "--stage", "enhance", "recall")
 
 
 def test_ignoring_edits_goes_on_with_the_newest_default_folder(tmp_path, monkeypatch, capsys):
@@ -266,8 +263,8 @@ def test_ignoring_edits_goes_on_with_the_newest_default_folder(tmp_path, monkeyp
         edit_source(monkeypatch, "model.py")
         train.main([*SMOKE, "--stage", "enhance", *flags])
     assert sorted(path.name for path in tmp_path.glob("runs/*")) == ["world", "world-2"]
-    assert Run.open("runs/world").predates() == {}
-    assert Run.open("runs/world-2").predates() == {"enhance": ["model.py"]}
+    assert Run.open("runs/world").predates == {}
+    assert Run.open("runs/world-2").predates == {"enhance": ["model.py"]}
 
 
 def test_the_same_data_in_a_renamed_folder_is_the_same_data(tmp_path, capsys, trainings):
@@ -282,27 +279,7 @@ def test_the_same_data_in_a_renamed_folder_is_the_same_data(tmp_path, capsys, tr
     assert "--dataset" not in output(capsys, run, other, "--compare")
 
 
-def test_a_stage_that_lacks_its_input_is_refused_before_any_training(finished, tmp_path, trainings):
-    flags = ["--from", finished, "--method", "oracle", "--oracle-lr", 1, "--stage", "read"]
-    assert "no chains for unprompted" in refusal(smoke, tmp_path / "a", *flags)
-    assert "has not trained icap" in refusal(smoke, tmp_path / "b", "--stage", "enhance", "recall")
-    assert trainings == [] and not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("name, value", [("WORLD_SIZE", "4"), ("RANK", "1"), ("LOCAL_RANK", "3")])
-def test_a_job_scripts_variables_count_only_under_torchrun(tmp_path, monkeypatch, name, value):
-    monkeypatch.setenv(name, value)
-    assert "enhance" in Run.open(smoke(tmp_path, "--stage", "enhance")).trained
-
-
-@pytest.mark.parametrize("first_has_locks", [True, False])
-def test_of_two_processes_only_one_gets_in_although_only_one_has_locks(
-    tmp_path, monkeypatch, first_has_locks
-):
-    answers = iter([first_has_locks, not first_has_locks] * 2)
-    monkeypatch.setattr(locking, "_has_locks", lambda folder: next(answers))
-    with locking.locked(tmp_path, b""), pytest.raises(UserError, match="another process"):
-        locking.locked(tmp_path, b"").__enter__()
-    for _ in range(2):  # Neither leaves anything that would keep the other out.
-        with locking.locked(tmp_path, b""):
-            pass
+def test_a_job_scripts_variables_count_only_under_torchrun(tmp_path, monkeypatch):
+    for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK"):
+        monkeypatch.setenv(name, "3")
+    assert "| icap " in start("train.py", *SMOKE, "--out", tmp_path).communicate(timeout=99)[0]

@@ -12,7 +12,7 @@ from conftest import EXAMPLE, ROOT, output, parse_flags, refusal, smoke, variant
 import evaluate
 from icap.errors import UserError
 from icap.rows import Scope
-from icap.runs.folder import Run
+from icap.runs import Run
 from icap.search import Trie, beam_search
 from model import Bart, Config, Prompts
 from prompter import ICap, Method, next_facts, recall, recall_at_once
@@ -197,8 +197,6 @@ def test_a_stored_run_of_any_format_can_be_held_to_its_facts(name, tmp_path, cap
     if name == "1":  # It does not say where its data is, and --from needs that.
         return
     flags = ["--stage", "recall", "--only-taught", "--beams", 2]
-    if name == "7":  # In today's format, a later edit to enhancement's files would refuse --from.
-        flags.append("--ignore-edits")
     new = Run.open(variant(folder, tmp_path / "new", *flags))
     assert {*new.chains("icap-taught", "test", new.gold)[0]} <= old.known().keys()
     assert new.fingerprint("icap") == old.fingerprint("icap")
@@ -207,7 +205,7 @@ def test_a_stored_run_of_any_format_can_be_held_to_its_facts(name, tmp_path, cap
 def test_a_stored_row_of_re_asking_is_scored_but_not_asked(capsys):
     folder = ROOT / "tests/formats/3"
     assert "| icap-reask " in output(capsys, folder)
-    assert "--only-taught" in refusal(evaluate.main, [str(folder), "--ask=a", "--row=icap-reask"])
+    assert "kind reask" in refusal(evaluate.main, [str(folder), "--ask=a", "--row=icap-reask"])
 
 
 def test_the_look_up_follows_a_chain_by_its_words():

@@ -17,14 +17,15 @@ from conftest import (
     refusal,
     results,
     rows_of,
+    save_bart,
     smoke,
 )
 
 import data
 import evaluate
 import train
-from icap.building import describe, save_bart
-from icap.runs.folder import Run
+from icap.method import describe
+from icap.runs import Run
 from icap.tokenizer import SPECIALS
 from model import Bart
 from prompter import METHODS, FineTuning, ICap, Method
@@ -34,9 +35,7 @@ ROWS = {"unprompted", "icap", "icap-stopper", "qa", "oracle"} | {
     name + form for name in ("prompt", "prefix", "finetune") for form in ("", "-single")
 }
 ROWS |= {f"{name}-taught" for name in ("unprompted", "icap", "prompt", "prefix", "finetune")}
-ON_TRIPLES = {
-    name + kind for name in ("pointer", "balanced") for kind in ("", "-stopper", "-taught")
-}
+ON_TRIPLES = {"pointer", "pointer-stopper", "pointer-taught"}
 
 
 def test_accumulation_gives_the_whole_batchs_gradient(parts, world):
@@ -97,14 +96,14 @@ def test_the_small_preset_slices_the_papers_data_but_not_yours():
 def test_either_prompt_may_be_empty(tmp_path, lengths):
     names = ["icap", "prompt", "prefix"]
     flags = [flag for name in names for flag in (f"--{name}-lengths", *lengths)]
-    run = Run.open(smoke(tmp_path, "--method", *names, *flags, "--steps", 1), CPU)
+    run = Run.open(smoke(tmp_path, "--method", *names, *flags, "--steps", 1))
     assert run.trained["prompt"] == 16 * sum(lengths)
     assert len(json.loads(run.predictions_path("icap").read_text().split("\n")[0])["recalled"]) == 1
 
 
 def changed_by(folder, finished, *flags):
-    ours = Run.open(smoke(folder, "--stage", "enhance", *flags), CPU).enhanced_plm().state_dict()
-    plain = Run.open(finished, CPU).enhanced_plm().state_dict()
+    ours = Run.open(smoke(folder, "--stage", "enhance", *flags)).parts().plm.state_dict()
+    plain = Run.open(finished).parts().plm.state_dict()
     return {key for key in plain if not torch.equal(plain[key], ours[key])}, set(plain)
 
 
@@ -120,7 +119,7 @@ def test_another_runs_plm_can_be_used_unchanged_with_a_frozen_prompter(tmp_path,
     flags = ["--plm", finished / "plm", "--no-enhance", "--reader", "scratch"]
     flags += ["--freeze-prompter", "--stopper-weight", 0]
     assert not changed_by(tmp_path, finished, *flags)[0]
-    run = Run.open(smoke(tmp_path, *flags), CPU)
+    run = Run.open(smoke(tmp_path, *flags))
     assert run.trained["icap"] == 8 * 16 + 16 * 16 + 17 * 500 + 501 * 100 + 101 * 2
     assert "icap-stopper" not in results(run)["rows"]
 
@@ -162,7 +161,7 @@ def test_a_pretrained_plm_writes_each_fact_as_the_dataset_does(tmp_path, parts, 
         save_bart(Bart(replace(parts.plm.config, vocabulary=len(tokens))), tmp_path)
         (tmp_path / "vocab.json").write_text(json.dumps({t: i for i, t in enumerate(tokens)}))
         (tmp_path / "merges.txt").write_text("#version: 0.2\n")
-    _, tokenizer = describe("plm", name, world, Settings())
+    tokenizer = describe("plm", world, Settings(plm=name), None).tokenizer
     facts = list(world.clozes)
     assert [tokenizer.decode(tokenizer.encode(fact)) for fact in facts] == facts
 
@@ -171,7 +170,7 @@ def test_a_pretrained_plm_writes_each_fact_as_the_dataset_does(tmp_path, parts, 
 @pytest.mark.parametrize("random", [False, True])
 def test_bert_tiny_prompts_a_plm_with_another_vocabulary(tmp_path, random):
     flags = ["--prompter", "google/bert_uncased_L-2_H-128_A-2", "--freeze-prompter"]
-    run = Run.open(smoke(tmp_path, *flags, *["--random-prompter"] * random), CPU)
+    run = Run.open(smoke(tmp_path, *flags, *["--random-prompter"] * random))
     assert (run.load("icap").prompter.encoder.norm.weight == 1).all() == random
     assert "em" in results(run)["rows"]["icap"]
 
@@ -215,7 +214,7 @@ def test_a_group_of_parameters_keeps_its_own_rate_and_is_clipped_with_the_rest(
 
 
 def test_the_output_names_the_additions_that_were_on(finished, tmp_path, capsys):
-    line = "filler, hiding the context, copied embeddings, balancing, the pointer, only taught"
+    line = "filler, hiding the context, copied embeddings, the pointer, only taught"
     assert line in output(capsys, finished)
     smoke(
         tmp_path,

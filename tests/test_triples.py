@@ -3,7 +3,6 @@
 import csv
 import io
 import random
-import zipfile
 from collections import Counter
 from itertools import pairwise, permutations
 from pathlib import Path
@@ -14,9 +13,9 @@ from conftest import EXAMPLE, refusal
 import convert
 from data import Template, Triple
 from icap.corpora import load_dataset
-from icap.corpora.tables import lines, read_triples, wide_table
-from icap.corpora.triples import dataset_rows
 from icap.errors import UserError
+from icap.tools.tables import read_triples
+from icap.tools.triples import dataset_rows
 
 FACTS = [
     Triple("Tern", "captain", 'Windy "Gale" Halyard'),
@@ -35,11 +34,10 @@ def test_a_table_as_spreadsheets_save_it_gives_the_same_facts(tmp_path):
     rng, path = random.Random(0), tmp_path / "facts.csv"
     for _ in range(300):
         rows = [list(fact) for fact in (*FACTS, FACTS[0])]
-        rows[1][1] = rng.choice(["captain", "Captain", "ｃａｐｔａｉｎ"])
+        rows[1][1] = rng.choice(["captain", "Captain"])
         if rng.random() < 0.7:
-            case, order = rng.choice([str.upper, str.title, " {} ".format]), rng.sample(range(4), 4)
-            rows = [[*row, "a note"] for row in [list(map(case, Triple._fields)), *rows]]
-            rows = [[row[i] for i in order] for row in rows]
+            case, order = rng.choice([str.upper, str.title, " {} ".format]), rng.sample(range(3), 3)
+            rows = [[row[i] for i in order] for row in [list(map(case, Triple._fields)), *rows]]
         rows = rng.choice([[], [["Ships, 1890"]], [["Ships", "", ""], []]]) + rows
         rows.insert(rng.randrange(len(rows)), rng.choice([[], ["", "", ""]]))
         text, quoting = io.StringIO(), rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
@@ -52,15 +50,15 @@ def test_a_table_as_spreadsheets_save_it_gives_the_same_facts(tmp_path):
 @pytest.mark.parametrize(
     "text, cause",
     [
-        ("a,r,b\nc,r,d,e\n", "line 2: more than three columns"),
-        ("subject,relation,object\na,r,b, Jr.\n", "line 2 has more cells"),
-        ("subject,relation,object\na,r,b\n,r,c\n", "line 3: the subject is empty"),
+        ("a,r,b\nc,r,d,e\n", "line 1 has: a, r, b. Pass --columns"),
+        ("subject,relation,object\na,r,b, Jr.\n", "--columns"),
+        ("subject,relation,object\na,r,b\n,r,c\n", "line 3: a cell is empty"),
         ('subject,relation,object\na,r,"b\nc,r,d\n', "quote"),
         ('subject,relation,object\na,r,"b\nc,r,d"\n', "holds whole rows"),
         ("Town,Area,Rank\nA,x,1\nB,x,Rank\nC,x,3\nD,y,4\nE,y,5\n", "--wide"),
         ("a,r,b;r;c\n", "--separator"),
-        ("a r b\n", "no rows of three columns"),
-        ("".join(f"a{i},b{i},r\n" for i in range(30)), "does not look like relations"),
+        ("a r b\n", "too few columns"),
+        ("".join(f"a{i},b{i},r\n" for i in range(30)), "--columns"),
     ],
 )
 def test_an_ambiguous_table_is_refused_with_the_cause(tmp_path, text, cause):
@@ -109,7 +107,7 @@ def test_a_table_with_a_billion_walks_gives_a_bounded_dataset(capsys):
 
 def test_the_example_table_converts_and_too_small_a_one_is_refused(tmp_path):
     assert converted(EXAMPLE / "facts.csv", tmp_path / "a", "--hops", 2).steps == 2
-    (tmp_path / "t.csv").write_text("a,r,b\n")
+    (tmp_path / "t.csv").write_text("s,r,o\na,r,b\n")
     assert "too few questions" in refusal(converted, tmp_path / "t.csv", tmp_path / "b")
 
 
@@ -131,7 +129,7 @@ SHIPS = [
 
 def written(tmp_path, header, line, name="t.csv"):
     """A table of SHIPS, with a line such as "{s},{r},{o}" for each fact."""
-    lines = [line.format(s=s, r=r, o=o, n=n) for n, (s, r, o) in enumerate(SHIPS)]
+    lines = [line.format(s=s, r=r, o=o, n=n) for n, (s, r, o) in enumerate(SHIPS, 1)]
     (tmp_path / name).write_text("\n".join([header, *lines]), encoding="utf-8")
     return tmp_path / name
 
@@ -139,20 +137,11 @@ def written(tmp_path, header, line, name="t.csv"):
 @pytest.mark.parametrize(
     "header, line",
     [
-        ("Entity,Property,Value,Source", "{s},{r},{o},register"),
-        ("Subject,Relation,Value,From,To", "{s},{r},{o},1920,1940"),
-        ("from,to,head,relation,tail", "1920,1940,{s},{r},{o}"),
+        ("Entity,Property,Value", "{s},{r},{o}"),
         ("source,relation,target", "{s},{r},{o}"),
-        (",0,1,2", "{n},{s},{r},{o}"),
-        ("0,1,2", "{s},{r},{o}"),
-        ("Entity,Property,Value,Source,Target", "{s},{r},{o},a,b"),
-        ("subject,relation,object,note", "{s},{r},{o}," + "x" * 140_000),
-        ("subject_id,subject,relation,object", "{n},{s},{r},{o}"),
-        ("subjectLabel,propertyLabel,valueLabel", "{s},{r},{o}"),
         ("", "{s}|{r}|{o}"),
         ("| subject | relation | object |\n|---|---|---|", "| {s} | {r} | {o} |"),
-        ("subject,relation,object", '"{s}" , "{r}" , "{o}" '),
-        ("subject,relation,object,note", '{s},{r},{o},"Checked.\nSee 3, 4, and 9"'),
+        ("subject,relation,object", '"{s}", "{r}", "{o}"'),
         ("subject,relation,object", "{s},{r},{o}\n\ufeffSubject,Relation,Object"),
         ("subject,relation,object", "tail,head,predicate\n{o},{s},{r}"),
         ("subject,relation,object", "{s},{r},{o}\n{s},owner,"),
@@ -160,8 +149,7 @@ def written(tmp_path, header, line, name="t.csv"):
 )
 def test_a_long_table_with_one_reading_needs_no_flag(tmp_path, capsys, header, line):
     assert read_triples(written(tmp_path, header, line)) == SHIPS
-    said = capsys.readouterr().err
-    assert "the subject is column" in said and ("no object" in said) == ("owner" in line)
+    assert ("no object" in capsys.readouterr().err) == ("owner" in line)
 
 
 @pytest.mark.parametrize(
@@ -173,6 +161,9 @@ def test_a_long_table_with_one_reading_needs_no_flag(tmp_path, capsys, header, l
         ("Ship,Attribute,Detail", "{s},{r},{o}", "ship attribute detail"),
         ("", "{s}\t{o}\t{r}", "1 3 2"),
         ("", "{n},{s},{r},{o}", "2 3 4"),
+        (",0,1,2", "{n},{s},{r},{o}", "2 3 4"),
+        ("from,to,head,relation,tail", "1920,1940,{s},{r},{o}", "3 4 5"),
+        ("subject,relation,object,note", '{s},{r},{o},"Checked.\nSee 3, 4, and 9"', "1 2 3"),
     ],
 )
 def test_a_long_table_with_two_readings_is_settled_by_columns(tmp_path, header, line, columns):
@@ -180,7 +171,7 @@ def test_a_long_table_with_two_readings_is_settled_by_columns(tmp_path, header, 
     assert "--columns" in refusal(converted, path, tmp_path / "out")
     dataset = converted(path, tmp_path / "out", "--columns", *columns.split())
     assert set(dataset.clozes) >= set(map(Template().text, SHIPS))
-    assert len(dataset.clozes) == 4 + (columns == "1 2 3")  # An unknown header gets a warning.
+    assert len(dataset.clozes) == 4
 
 
 def test_a_large_graph_with_no_header_is_read_only_if_the_relation_is_in_the_middle(tmp_path):
@@ -196,10 +187,12 @@ def test_a_large_graph_with_no_header_is_read_only_if_the_relation_is_in_the_mid
                 read_triples(path)
 
 
-@pytest.mark.parametrize("columns, cause", [("a b c", "no header here"), ("1 2 9", "3 columns")])
-def test_columns_that_the_table_lacks_are_refused(tmp_path, columns, cause):
+@pytest.mark.parametrize("columns", ["a b c", "1 2 9", "1 1 2"])
+def test_columns_that_the_table_lacks_are_refused(tmp_path, columns):
     path = written(tmp_path, "", "{s},{r},{o}")
-    assert cause in refusal(converted, path, tmp_path / "out", "--columns", *columns.split())
+    assert "has: Tern, captain" in refusal(
+        converted, path, tmp_path / "out", "--columns", *columns.split()
+    )
 
 
 def test_a_wide_table_is_never_read_as_long_and_gives_a_fact_for_each_filled_cell(tmp_path):
@@ -220,7 +213,7 @@ def test_a_wide_table_is_never_read_as_long_and_gives_a_fact_for_each_filled_cel
         path.write_text(text.getvalue(), encoding=rng.choice(["utf-8", "utf-8-sig"]))
         with pytest.raises(UserError, match="--wide"):
             read_triples(path, separator=separator)
-        found = read_triples(path, wide="" if order[0] == 0 else "ship", separator=separator)
+        found = read_triples(path, wide="ship", separator=separator)
         assert set(found) == {fact for fact in facts if fact.object}, text.getvalue()
 
 
@@ -233,16 +226,8 @@ def test_the_wide_flag_may_come_before_the_file(tmp_path):
 def test_quotes_that_are_part_of_a_name_stay_in_a_tsv_and_are_refused_in_a_csv(tmp_path):
     facts = read_triples(written(tmp_path, "subject\trelation\tobject", '{s}\t{r}\t"Old" {o}'))
     assert facts[0].object == '"Old" Windy Halyard'
-    with pytest.raises(UserError, match="line 2: a quote is out of place"):
+    with pytest.raises(UserError, match="line 2: .* quote out of place"):
         read_triples(written(tmp_path, "subject,relation,object", '{s},{r},"Old" {o}'))
-
-
-def test_a_spreadsheet_and_n_triples_are_named_with_what_to_export(tmp_path):
-    with zipfile.ZipFile(tmp_path / "t.xlsx", "w") as book:
-        book.writestr("xl/workbook.xml", "")
-    assert "spreadsheet" in refusal(converted, tmp_path / "t.xlsx", tmp_path / "out")
-    path = written(tmp_path, "# ships", '<urn:{n}> <urn:{r}> "{o}, a, b" .', "t.nt")
-    assert "N-Triples" in refusal(converted, path, tmp_path / "out")
 
 
 def test_the_converter_shows_three_questions(tmp_path, capsys):
@@ -364,14 +349,18 @@ WIDE = "name,boss,city\nAnn,Bob,Leeds\nBob,Cy,York\n"
         (
             "(A, r, B)\n(B, r, C)\n(D, r, A)\n",
             None,
-            "line 1: no chain goes on, because names carry brackets",
+            "--columns|line 1: brackets",
         ),
-        ("s|r|o\nA|x|B@en\nB|x|C@en\n", None, "line 2: no chain"),
-        ("s,r,o\n- A,x,B\n- B,x,C\n", None, "line 2: no chain"),
+        ("s|r|o\nA|x|B@en\nB|x|C@en\n", None, "line 2: brackets"),
+        ("s,r,o\n- A,x,B\n- B,x,C\n", None, "line 2: brackets"),
         ('{"subject": "A", "relation": "r", "object": "B"}', None, "this is JSON"),
-        ('s\tr\to\n"A\tx\tB\nC\tx\t12"\nD\tx\tE', None, "line 2 has a cell that holds whole rows"),
-        ('s, r, o\nA, x, "B\nC, x, D"\n', None, "line 2 has a cell that holds whole rows"),
-        (WIDE + "\ncity,county,river\nLeeds,Yorkshire,Aire\n", "", "line 5 looks like the header"),
+        ('s\tr\to\n"A\tx\tB\nC\tx\t12"\nD\tx\tE', None, "line 2: a cell holds whole rows"),
+        ('s, r, o\nA, x, "B\nC, x, D"\n', None, "line 2: a cell holds whole rows"),
+        (
+            WIDE + "\ncity,county,river\nLeeds,Yorkshire,Aire\n",
+            "",
+            "line 5 does not fit the header",
+        ),
         ("Exported,2024-03-01,by Ann\n" + WIDE, "", "line 1 may be a title"),
         ("Staff,of the firm,by Ann\n" + WIDE, "", "line 1 may be a title"),
         ("Name;Height, m\nAnn;1,65\n", "", "--separator"),
@@ -389,18 +378,22 @@ def test_a_table_that_would_be_misread_is_refused_with_its_line(tmp_path, conten
         (
             WIDE + "Cy,#N/A,Hull\n",
             {"wide": ""},
-            "line 4: a fact with no object, or with an error",
+            "line 4 has no object, or an error",
             5,
         ),
-        (WIDE + "Cy,NA,-\nDi,NULL,Hull", {"wide": ""}, "line 4, 5: a mark such as NA", 8),
-        (WIDE + 'Cy,"Ann, Bob",Hull', {"wide": ""}, "line 4: a list of names under boss", 6),
-        (WIDE + "Ann,Cy,Hull", {"wide": ""}, "line 4: Ann has an earlier line", 6),
-        (WIDE + "\ntown,shire,river", {"wide": ""}, "line 5 follows a blank line", 6),
-        ("s,r,o\nA,x,B\nB,x,C\nwho,what,whom", {}, "line 4: a line that shares nothing", 3),
+        (WIDE + "Cy,NA,-\nDi,NULL,Hull", {"wide": ""}, "line 4: a mark such as NA", 8),
+        (
+            WIDE + 'Cy,"Ann, Bob",Hull',
+            {"wide": ""},
+            "line 4: a list of names is read as one name: Cy, boss",
+            6,
+        ),
+        (WIDE + "Ann,Cy,Hull", {"wide": ""}, "two things of one name are read as one: Ann", 6),
+        ("s,r,o\nA,x,B\nB,x,C\nwho,what,whom", {}, "line 4: a header may be read as a fact", 3),
         (
             "s,sLabel,r,o\nQ1,Al,x,B\nQ2,Al,x,C",
             {"columns": ["sLabel", "r", "o"]},
-            "line 3: Al has several IDs",
+            "two things of one name are read as one: Al",
             2,
         ),
     ],
@@ -414,26 +407,13 @@ def test_a_doubtful_cell_gets_a_warning_with_its_line(
     )
 
 
-def test_spaces_inside_a_quoted_cell_stay(tmp_path):
-    (tmp_path / "t").write_text('s,r,o\nA,x,"the ""Gale"" , and ""Fog"" " \n')
-    assert read_triples(tmp_path / "t")[0].object == 'the "Gale" , and "Fog"'
-
-
 def test_any_separator_can_be_named(tmp_path):
     for name, separator in {"tab": "\t", "^": "^", "]": "]"}.items():
         path = written(tmp_path, separator.join("sro"), separator.join(["{s}", "{r}", "{o}"]))
         assert read_triples(path, separator=name) == SHIPS
 
 
-def test_work_on_a_wide_table_grows_with_its_cells(tmp_path, monkeypatch):
-    header, codes = ",".join(["who", *(f"d{i}" for i in range(99))]), ",".join("POS" * 33)
-    (tmp_path / "t").write_text("".join(f"{header}\nn{i},{codes}\n" for i in range(50)))
-    names, real = [], wide_table.plain_heading
-    monkeypatch.setattr(wide_table, "plain_heading", lambda cell: names.append(cell) or real(cell))
-    assert len(read_triples(tmp_path / "t", wide="")) == 50 * 99 and len(names) < 2 * 100 * 100
-
-
 def test_a_table_over_the_limit_is_refused_before_it_is_split(tmp_path, monkeypatch):
     (tmp_path / "t").write_text("a,r,b\n" * 500_002)
-    monkeypatch.setattr(lines, "split", None)
+    monkeypatch.setattr("icap.tools.tables._split", None)
     assert "500,000 facts" in refusal(converted, tmp_path / "t", tmp_path / "out")

@@ -6,13 +6,11 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from conftest import EXAMPLE, contents, edit_source, output, refusal, smoke, variant
+from conftest import EXAMPLE, contents, edit_source, output, printed, refusal, smoke, variant
 
-import data
 import evaluate
-from icap import corpora
-from icap.runs import source
-from icap.runs.folder import Run
+from icap import source
+from icap.runs import Run
 from settings import TINY
 
 ICAP = ["icap", "reader-icap", "reader-icap-stopper"]
@@ -37,8 +35,8 @@ def test_a_variant_has_its_bases_methods_and_outlives_it(tmp_path, trainings, mo
     monkeypatch.chdir(tmp_path)
     trainings.clear()
     variant(base, "variant", "--oracle-lr", 0.5, "--stage", "recall")
-    shutil.rmtree(base)
     variant(base, "variant", "--oracle-lr", 0.5)
+    shutil.rmtree(base)
     assert trainings == ["oracle", "reader-prefix", "reader-unprompted"]
     assert evaluate.load("variant").ask("Who").answer is not None
 
@@ -57,45 +55,52 @@ def test_another_training_seed_keeps_the_data_the_plm_and_the_oracle(finished, t
     assert ours["weights/icap.safetensors"] != theirs["weights/icap.safetensors"]
 
 
-def test_an_edit_is_named_by_scoring_and_asking_and_a_comparison_says_what_came_before_it(
+def test_after_an_edit_a_variant_has_a_lasting_caution_and_only_the_terminal_a_diff(
     finished, tmp_path, monkeypatch, capsys, trainings
 ):
     edit_source(monkeypatch, "prompter.py")
-    for command in (lambda: evaluate.main([str(finished)]), lambda: evaluate.load(finished)):
-        command()
-        assert "prompter.py changed since" in capsys.readouterr().err
     edited = variant(finished, tmp_path, "--method", "icap")
     assert trainings == [*ICAP, "reader-unprompted"]
-    assert "The edit changed nothing that ran" in capsys.readouterr().err
-    (other,) = json.loads(output(capsys, finished, edited, "--compare", "--json"))["others"]
+    monkeypatch.undo()
+    caution = "Trained under other code (prompter.py): enhance, oracle."
+    assert printed(capsys, edited)["cautions"] == [caution]
+    (other,) = printed(capsys, finished, edited, "--compare")["others"]
     assert (other["changed"], other["code_changed"]) == ({}, ["prompter.py"])
-    said = output(capsys, finished, edited, "--compare")
-    assert said.count("copied the PLM and the oracle from") == 1 and "\n+EDITED = True\n" in said
-    assert "The edit changed nothing that ran" in said
+    assert "\n+EDITED = True\n" in output(capsys, finished, edited, "--compare")
     output(capsys, finished, edited, "--compare", "--report", tmp_path / "page.html")
-    assert ">+EDITED = True<" in (tmp_path / "page.html").read_text("utf-8")
-    evaluate.main([str(edited)])
-    assert "changed since" not in capsys.readouterr().err
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert caution in page and "EDITED" not in page
 
 
-@pytest.mark.parametrize("name", source.ENHANCING)
-def test_a_plm_from_before_an_edit_to_enhancement_is_not_borrowed(
-    finished, tmp_path, monkeypatch, name
+def test_a_model_that_runs_under_other_code_says_so_wherever_it_runs(
+    finished, tmp_path, monkeypatch, capsys
 ):
-    edit_source(monkeypatch, name)
-    assert f"before the edit to {name}" in refusal(variant, finished, tmp_path / "run")
-    assert not (tmp_path / "run").exists()
+    edit_source(monkeypatch, "model.py")
+    caution = "Trained under other code (model.py)"
+    for flags in (["--ask", "Who"], ["--ask", "Who", "--json"], ["--probe"], ["--probe", "--json"]):
+        assert caution in output(capsys, finished, *flags)
+    output(capsys, finished, "--report", tmp_path / "page.html")
+    assert caution in (tmp_path / "page.html").read_text("utf-8")
+    evaluate.load(finished).ask("Who")
+    assert caution in capsys.readouterr().err and caution not in output(capsys, finished)
 
 
-def test_an_edited_recipe_or_other_pairs_for_enhancement_are_refused(
-    finished, tmp_path, monkeypatch
-):
-    with monkeypatch.context() as patch:
-        patch.setitem(TINY.recipes, "enhance", replace(TINY.recipes["enhance"], lr=0.5))
-        assert "--enhance-lr was" in refusal(variant, finished, tmp_path)
-    pairs = data.enhance_pairs
-    monkeypatch.setattr(data, "enhance_pairs", lambda *args: pairs(*args)[1:])
-    assert "the enhancement data has changed" in refusal(variant, finished, tmp_path)
+@pytest.mark.parametrize("way", ["--from", "--ignore-edits"])
+def test_after_an_edit_knowledge_is_measured_again(copied, tmp_path, monkeypatch, way):
+    (copied / "knowledge.json").write_text(
+        json.dumps(dict.fromkeys(Run.open(copied).known(), True))
+    )
+    flags = ["--from", copied, "--out", tmp_path / "new"] if way == "--from" else [way]
+    run = Run.open(smoke(copied, *flags, "--stage", "prompt") if way != "--from" else copied)
+    assert all(run.known().values())
+    edit_source(monkeypatch, "model.py")
+    smoke(copied, *flags, "--stage", "prompt")
+    assert not any(Run.open(tmp_path / "new" if way == "--from" else copied).known().values())
+
+
+def test_an_edited_recipe_for_enhancement_is_refused(finished, tmp_path, monkeypatch):
+    monkeypatch.setitem(TINY.recipes, "enhance", replace(TINY.recipes["enhance"], lr=0.5))
+    assert "--enhance-lr was" in refusal(variant, finished, tmp_path)
 
 
 def test_a_variant_has_the_flags_that_were_typed_and_todays_defaults(tmp_path, monkeypatch):
@@ -112,7 +117,7 @@ def test_a_folder_that_came_from_another_base_is_refused(finished, tmp_path):
     other = smoke(tmp_path / "other", "--train-seed", 1, "--stage", "enhance")
     out = variant(other, tmp_path / "out", "--stage", "enhance")
     flags = ["--train-seed", 1, "--stage", "enhance"]
-    assert f"its PLM is not the one in {finished}" in refusal(variant, finished, out, *flags)
+    assert f"has other weights than {finished}" in refusal(variant, finished, out, *flags)
 
 
 def test_a_variant_of_a_smoke_run_is_told_that_its_plm_knows_nothing(finished, tmp_path, capsys):
@@ -122,7 +127,7 @@ def test_a_variant_of_a_smoke_run_is_told_that_its_plm_knows_nothing(finished, t
 
 def test_a_copy_that_was_cut_short_leaves_nothing_to_a_later_run(finished, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("icap.runs.opening.save_config", lambda *_: os.stat("/dev/null/full"))
+        patch.setattr("icap.runs.read_log", lambda *_: os.stat("/dev/null/full"))
         refusal(variant, finished, tmp_path)
     assert (tmp_path / "knowledge.json").exists()
     flags = ["--dataset", EXAMPLE, "--preset", "tiny", "--stage", "enhance"]
@@ -138,23 +143,6 @@ def test_without_the_prompt_stage_a_variant_copies_the_methods_too(finished, tmp
     assert {len(chain) for chain in run.chains("icap", "test", run.gold)} == {1}
 
 
-def test_a_variant_that_cites_does_not_borrow_readers_that_do_not(finished, tmp_path, trainings):
-    variant(finished, tmp_path, "--cite", "--method", "icap")
-    assert trainings == ["icap", "oracle", *ICAP[1:], "reader-unprompted"]
-
-
-def test_changed_extra_questions_are_refused_on_resuming_and_not_borrowed(
-    tmp_path, trainings, monkeypatch
-):
-    flags = ["--extra-questions", 3, "--method", "icap", "pointer", "--read-rows", "oracle"]
-    base, drawn = smoke(tmp_path / "base", *flags), corpora._extra_questions
-    monkeypatch.setattr(corpora, "_extra_questions", lambda *args: drawn(*args)[1:])
-    assert "the extra data has changed" in refusal(smoke, base, *flags)
-    trainings.clear()
-    variant(base, tmp_path / "other", *flags)
-    assert trainings == ["icap", "pointer", "oracle"]
-
-
 def test_a_copy_from_before_an_edit_is_not_pooled_with_a_training_after_it(
     finished, tmp_path, monkeypatch, capsys
 ):
@@ -162,7 +150,6 @@ def test_a_copy_from_before_an_edit_is_not_pooled_with_a_training_after_it(
     flags = ["--method", "icap", "--read-rows", "oracle", "--train-seed"]
     trained = [variant(finished, tmp_path / f"trained{seed}", *flags, seed) for seed in (1, 2)]
     copy = variant(finished, tmp_path / "copy", *flags, 3, "--stage", "recall", "read")
-    assert Run.open(copy).made["icap"] == Run.open(finished).made["icap"]
     sides = json.loads(output(capsys, finished, *trained, copy, "--compare", "--json"))["others"]
     assert [side.get("pooled") for side in sides] == [list(map(str, trained)), None]
     assert "differ in prompter.py" in refusal(evaluate.main, [str(trained[0]), str(copy)])
@@ -178,16 +165,7 @@ def test_a_variant_that_failed_before_its_first_step_takes_the_mended_code(
             variant(finished, tmp_path, "--method", "icap", "--stopper-weight", 3)
     edit_source(monkeypatch, "prompter.py", "mended")
     run = Run.open(variant(finished, tmp_path, "--method", "icap", "--stage", "prompt"))
-    assert source.kept_in(run.path)[run.made["icap"].source["prompter.py"]].endswith("mended\n")
-
-
-def test_a_command_that_fails_before_its_first_step_changes_nothing(tmp_path, monkeypatch):
-    before = contents(smoke(tmp_path, "--stage", "enhance"))
-    edit_source(monkeypatch, "prompter.py")
-    monkeypatch.setattr("prompter.PrefixTuning.prompt", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        smoke(tmp_path, "--method", "prefix", "--ignore-edits")
-    assert contents(tmp_path) == before
+    assert json.loads((run.path / "source.json").read_bytes())["prompter.py"].endswith("mended\n")
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-"""Showing results: tables, comparisons, pages and replies. `evaluate.py` supplies the scores."""

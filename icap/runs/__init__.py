@@ -1,1 +1,0 @@
-"""Run folders. A folder is a cache of stages, for one set of settings and one source."""
