@@ -49,10 +49,16 @@ NO_BUILD := pip cannot get $(TORCH) for this Python and system, so it takes the 
 ifeq ($(origin TORCH),file)
 OR_ANOTHER := || { echo "$(NO_BUILD)"; $(PIP) install --quiet "torch>=2.6"; }
 endif
+# PYTHON may be that of another virtual environment, so .venv is told where its torch really is.
+# It may also be that of .venv itself, which must then stay.
+TORCH_HOME := $(PYTHON) -c "import pathlib, torch; print(pathlib.Path(torch.__file__).parents[1])"
+PACKAGES := $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+KEEP_TORCH := home=$$($(TORCH_HOME)) && echo "$$home" > "$$($(PACKAGES))/torch.pth"
+IS_OURS := [ -z "$(TORCH)" ] && [ "$$($(PYTHON) -c "import sys; print(sys.prefix)")" -ef .venv ]
 
 .venv/ready:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 10) or sys.exit('$(TOO_OLD) ' + sys.version)"
 	@[ -z "$(GIVEN)" ] && [ "$$($(PYTHON) -VV)" = "$$($(BIN)/python -VV 2>&1)" ] || clear=--clear; \
-	$(PYTHON) -m venv $$clear $(if $(TORCH),,--system-site-packages) .venv
-	$(if $(TORCH),$(PIP) install --quiet $(QUOTED) $(OR_ANOTHER),$(BIN)/python -c "import torch")
+	$(IS_OURS) || $(PYTHON) -m venv $$clear .venv
+	$(if $(TORCH),$(PIP) install --quiet $(QUOTED) $(OR_ANOTHER),$(KEEP_TORCH))
 	@echo "PYTHON=$(PYTHON) TORCH=$(TORCH)" > $@

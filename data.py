@@ -84,6 +84,11 @@ class Example:
     def __post_init__(self) -> None:
         listed(self.facts, "an example's facts")
 
+    @property
+    def chain(self) -> list[str]:
+        """The facts to recall. The search never says a fact twice, so each is listed once."""
+        return list(dict.fromkeys(self.facts))
+
     def reworded(self, old: Template, new: Template) -> "Example":
         """Word the triples by another template. Facts that are plain sentences stay as they are."""
         texts = {old.text(triple): new.text(triple) for triple in self.triples}
@@ -111,7 +116,7 @@ class Dataset:
     def of(splits: Splits, template: Template | None = None) -> "Dataset":
         """Make a dataset from the "train", "valid" and "test" questions."""
         template = template or Template()
-        steps = max(len(example.facts) for example in splits["train"])
+        steps = max(len(example.chain) for split in splits.values() for example in split)
         return Dataset(splits, clozes_of(splits, template), steps, template)
 
     @property
@@ -195,7 +200,7 @@ def for_training(dataset: Dataset, settings: Settings) -> Dataset:
     """
 
     def short(examples: list[Example]) -> list[Example]:
-        return [e for e in examples if len(e.facts) <= (settings.train_hops or math.inf)]
+        return [e for e in examples if len(e.chain) <= (settings.train_hops or math.inf)]
 
     train = short(dataset.splits["train"])
     wanted = settings.train_questions
@@ -235,15 +240,15 @@ def enhance_pairs(clozes: Clozes, mask: str) -> list[Pair]:
 def step_pairs(examples: list[Example]) -> list[Pair]:
     """Iterative prompting: q, c_1 ... c_(j-1) -> c_j, for every step j of every chain."""
     return [
-        Pair((example.question, *example.facts[:j]), fact, last=j + 1 == len(example.facts))
+        Pair((example.question, *example.chain[:j]), fact, last=j + 1 == len(example.chain))
         for example in examples
-        for j, fact in enumerate(example.facts)
+        for j, fact in enumerate(example.chain)
     ]
 
 
 def single_pass_pairs(examples: list[Example]) -> list[Pair]:
     """The non-iterative setting: q -> c_1; ... ; c_n."""
-    return [Pair((example.question,), JOINER.join(example.facts)) for example in examples]
+    return [Pair((example.question,), JOINER.join(example.chain)) for example in examples]
 
 
 def split_chains(texts: list[str], taught: Iterable[str]) -> list[list[str]]:

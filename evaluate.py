@@ -21,9 +21,10 @@ from icap import rows, source
 from icap.devices import Machine, dtype_name, held_in, keeping_random_state, seed_everything
 from icap.errors import UserError, explained, listed, printable
 from icap.files import tidy
+from icap.method import stop_probabilities
 from icap.rows import Question, Results, Row, Scope, Scores
 from icap.runs import Run
-from prompter import Chain, Method, recall, recall_at_once
+from prompter import STOP_ABOVE, Chain, Method, recall, recall_at_once
 from settings import flag
 
 Where = Machine | None  # With no machine, a model runs where it already is.
@@ -85,13 +86,21 @@ def knowledge(dataset: Dataset, scope: Scope, machine: Where = None) -> dict[str
 
 
 def validate(method: Method, pairs: Sequence[Pair], machine: Where = None) -> tuple[float, float]:
-    """Return the share of targets that greedy decoding would get right, and the loss per token."""
+    """Return the share of steps that would go right, and the PLM's loss per token.
+
+    A step goes right if greedy decoding says its target, and any stopper tells if it is the last.
+    """
 
     def check(piece: list[Pair]) -> list[tuple[bool, float, int]]:
         loss, _, hits = method(piece)
         by_pair = hits.cpu().split([method.size(pair) for pair in piece])
+        right = [bool(pair_hits.all()) for pair_hits in by_pair]
+        if method.has_stopper and method.settings.has_stopper:
+            _, stop = method.prompt([pair.context for pair in piece])
+            for i, probability in enumerate(stop_probabilities(stop, len(piece))):
+                right[i] &= (probability > STOP_ABOVE) == piece[i].last
         share = loss.item() / len(piece)
-        return [(bool(pair_hits.all()), share, len(pair_hits)) for pair_hits in by_pair]
+        return [(is_right, share, len(h)) for is_right, h in zip(right, by_pair, strict=True)]
 
     was_training = method.training
     checked = in_batches(method, machine, check, pairs)
@@ -174,7 +183,7 @@ def score_one(example: Example, prediction: Prediction) -> dict[str, float]:
         scores["em"] = _plain(prediction["answer"]) in golds
         scores["f1"] = max(f1(prediction["answer"], gold) for gold in golds)
     if "stopped" in prediction:  # A chain that merely ran out of steps earns the stopper nothing.
-        scores["stop_accuracy"] = prediction["stopped"] and len(recalled) == len(example.facts)
+        scores["stop_accuracy"] = prediction["stopped"] and len(recalled) == len(example.chain)
     return scores
 
 
@@ -191,7 +200,7 @@ def by_question(examples: list[Example], predictions: list[Prediction]) -> Score
     """For each metric, return the score of each question that it applies to."""
     scores: Scores = {}
     for number, (example, prediction) in enumerate(zip(examples, predictions, strict=True)):
-        question = Question(number, example.question, len(example.facts))
+        question = Question(number, example.question, len(example.chain))
         for metric, value in score_one(example, prediction).items():
             scores.setdefault(metric, {})[question] = float(value)
     return scores

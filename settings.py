@@ -4,7 +4,7 @@ Each setting is also a flag of `train.py`. `python train.py --dataset 2wiki` tak
 """
 
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from icap.errors import UserError
@@ -87,6 +87,13 @@ class Settings:
     swap_names: bool = _flag(False, "vary the names that models would learn by heart")
     options: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        """From Python too, a misspelt choice is refused, and is not taken for another one."""
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if value not in (None, *setting.metadata.get("choices", [value])):
+                raise UserError(f"{setting.name} must be one of {setting.metadata['choices']}")
+
     @property
     def training_seed(self) -> int:
         """The seed of the initial weights, the batch order and the noise, but not of the data."""
@@ -124,8 +131,8 @@ class Settings:
     def with_values(self, values: Values) -> "Settings":
         """Undo `values`. A flag that these settings lack is ignored."""
 
-        def updated(fields: Values, prefix: str = "") -> Values:
-            new = {name: values.get(flag(prefix + name), old) for name, old in fields.items()}
+        def updated(olds: Values, prefix: str = "") -> Values:
+            new = {name: values.get(flag(prefix + name), old) for name, old in olds.items()}
             return {name: tuple(v) if isinstance(v, list) else v for name, v in new.items()}
 
         recipes = {name: Recipe(**updated(vars(r), f"{name}-")) for name, r in self.recipes.items()}
@@ -224,6 +231,8 @@ PRESETS = list(MICRO_BATCH)
 def preset(name: str | None, dataset: str, scatter: bool = True) -> Settings:
     """Return the settings of a preset for this dataset. With no name, take its default one."""
     name = name or ("tiny" if dataset == "world" else "small")
+    if name not in PRESETS:
+        raise UserError(f"there is no preset {name}. Choose from: {', '.join(PRESETS)}.")
     if name == "tiny":
         return TINY if dataset == "world" else _TINY_ON_REAL_NAMES
     small = replace(SMALL, sizes=SMALL_SLICE) if dataset in PAPER_DATASETS else SMALL

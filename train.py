@@ -284,7 +284,7 @@ def optimise(training: Training, machine: Machine = CPU, journal: Journal | None
             if ends_epoch and training.valid:
                 exact, loss = evaluate.validate(method, training.valid, machine)
                 valid = {"valid_exact": 100 * exact, "valid_loss": loss}
-                # The epoch with the most exact targets wins, and a tie goes to the lower loss.
+                # The epoch with the most right steps wins, and a tie goes to the lower loss.
                 progress.keep_if_best((exact, -loss))
             if ends_epoch or step % LOG_EVERY == 0:
                 bar.set_postfix_str(f"loss {journal.log(progress, valid):.3f}", refresh=False)

@@ -259,7 +259,7 @@ def read_split(folder: Path, split: str) -> list[Example]:
 def parse_example(record: Record, place: str = "the example") -> Example:
     """Make an example from one line of a dataset. `place` names the line in a message."""
     question = clean_text(record["question"], "the question", place)
-    chain = record["facts"]
+    chain = _unpacked(record["facts"])
     if not isinstance(chain, list | tuple) or not 0 < len(chain) <= MOST_STEPS:
         raise UserError(f'{place}: "facts" must be a list of 1 to {MOST_STEPS} facts')
     facts = []
@@ -279,6 +279,8 @@ def parse_example(record: Record, place: str = "the example") -> Example:
     asked = f"{question} {record['answer']}".lower()
     if len(facts) == 3 and not triples and any(end.lower() in asked for end in facts[::2]):
         warn(f'{place} has three sentences. If "facts" is one triple, add inner brackets.')
+    if len(set(facts)) < len(facts):
+        warn(f"{place} lists a fact twice. It is recalled only once.")
     hypernym = ""
     if "lot_hypernym" in record:
         hypernym = clean_text(record["lot_hypernym"], "lot_hypernym", place)
@@ -297,11 +299,14 @@ def parse_example(record: Record, place: str = "the example") -> Example:
 
 
 def _unpacked(value: object) -> object:
-    """A list that went through a CSV file comes back as the text "['Rush Ford', 'Rush']"."""
+    """A list that went through a CSV file comes back as text, such as "[('Al', 'age', 3)]"."""
     item = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d+)?(?![\d.])"""
-    if isinstance(value, str) and re.fullmatch(rf"\s*[\[({{]\s*(({item})[\s,]*)+[\])}}]\s*", value):
-        with suppress(SyntaxError, ValueError):
-            return [ast.literal_eval(x) if x[0] in "'\"" else x for x in re.findall(item, value)]
+    inner = rf"[\[({{]\s*(?:(?:{item})[\s,]*)+[\])}}]"  # NumPy writes no commas.
+    outer = rf"\s*[\[({{]\s*((?:(?:{item}|{inner})[\s,]*)+)[\])}}]\s*"
+    match = re.fullmatch(outer, value) if isinstance(value, str) else None
+    with suppress(SyntaxError, ValueError):
+        texts = re.findall(f"{inner}|{item}", match[1]) if match else []
+        return [ast.literal_eval(x) if x[0] in "'\"" else _unpacked(x) for x in texts] or value
     return value
 
 

@@ -102,7 +102,7 @@ class PromptedPLM(nn.Module):
         written, stop = self.prompt(contexts)
         sources = [self.source(context) for context in contexts]
         outputs = generate(sources, prompts or written, limit)
-        stops = [0.0] * len(contexts) if stop is None else stop.float().softmax(1)[:, 1].tolist()
+        stops = stop_probabilities(stop, len(contexts))
         return list(zip(map(self.tokenizer.decode, outputs), stops, strict=True))
 
     def shown(self, contexts: list[Context]) -> list[Context]:
@@ -127,9 +127,18 @@ class PromptedPLM(nn.Module):
         return self.settings.options.get(name, self.options[name])
 
     def frozen_matrices(self) -> list[Tensor]:
-        """List the matrices that are not trained. Under autocast they are held in 16 bits."""
+        """List the matrices that are not trained. Under autocast they are held in 16 bits.
+
+        The embedding table is one, as it is the output layer too. So embeddings are rounded, which
+        autocast alone would not do, and the logits differ a little from those of plain autocast.
+        """
         matrices = [module.weight for module in self.modules() if isinstance(module, nn.Linear)]
         return [w for w in (self.plm.tokens.weight, *matrices) if not w.requires_grad]
+
+
+def stop_probabilities(stop: Tensor | None, count: int) -> list[float]:
+    """Turn the stopper's logits into the probability that each step is the last."""
+    return [0.0] * count if stop is None else stop.float().softmax(1)[:, 1].tolist()
 
 
 def describe(role: str, dataset: Dataset, settings: Settings, run: Path | None) -> Blueprint:
@@ -140,7 +149,7 @@ def describe(role: str, dataset: Dataset, settings: Settings, run: Path | None) 
         tokenizer = Tokenizer.load(run / role)
         name = str(run / role) if (run / role / WEIGHTS[0]).exists() else name
     elif name == SCRATCH:
-        tokenizer = Tokenizer.from_words(dataset.texts)
+        tokenizer = Tokenizer.from_words([*dataset.texts, *dataset.names])
         shape = (settings.width, settings.heads, settings.layers)
         config = Config.scratch(KINDS[role][0], tokenizer.size, *shape)
     else:
@@ -177,7 +186,7 @@ def check_fit(parts: Parts, dataset: Dataset, slots: list[int], needs_reader: bo
     if slots:
         _check_model(parts.prompter, dataset, max(slots))
     steps = settings.steps or dataset.steps
-    longer = sum(len(example.facts) > steps for example in dataset.splits["test"])
+    longer = sum(len(example.chain) > steps for example in dataset.splits["test"])
     if longer:
         warn(f"{longer} test chains are longer than the {steps} facts that --steps recalls")
     if needs_reader:

@@ -50,6 +50,9 @@ class Pointer(Method):
         first, last = self.ends(states).masked_fill(padding, -torch.inf).unbind(2)
         return self.relation(states[:, 0]), first, last, self.stopper(states[:, 0])
 
+    def prompt(self, contexts: list[Context]) -> tuple[Prompts, Tensor | None]:
+        return Prompts(), self.scores(contexts)[-1]  # It writes no vectors.
+
     def size(self, pair: Pair) -> int:
         return 3  # It predicts the relation and the two ends of the subject.
 
@@ -88,8 +91,9 @@ class Pointer(Method):
         prompts: Prompts | None = None,
     ) -> list[tuple[str, float]]:
         clozes, stops = zip(*self.point(contexts), strict=True)
-        outputs = super().say([(cloze,) for cloze in clozes], limit, generate, prompts)
-        return [(fact, stop) for (fact, _), stop in zip(outputs, stops, strict=True)]
+        sources = [self.source((cloze,)) for cloze in clozes]
+        outputs = (generate or self.plm.generate)(sources, prompts or Prompts(), limit)
+        return list(zip(map(self.tokenizer.decode, outputs), stops, strict=True))
 
     def shown(self, contexts: list[Context]) -> list[Context]:
         return [(cloze,) for cloze, _ in self.point(contexts)]

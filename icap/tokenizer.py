@@ -102,18 +102,26 @@ class Tokenizer:
 
     @staticmethod
     def from_words(texts: Iterable[str]) -> "Tokenizer":
-        """Build a tokenizer for a model from scratch, with one token for each word or sign."""
-        split = regex.compile(TOKEN).findall
+        """Build a tokenizer for a model from scratch, with one token for each word or sign.
+
+        A token must not depend on where it stands. So a word always gets a space before it, as in
+        "[ Red 2]", and a sign never has one. Decoding takes such spaces out again.
+        """
+        before_word = tokenizers.Regex(rf"(?!{_LETTER})\S\K(?={_LETTER})")
+        steps = [normalizers.Strip(right=False), normalizers.Prepend(" ")]
+        normalizer = normalizers.Sequence([*steps, normalizers.Replace(before_word, " ")])
+        splitter = pre_tokenizers.Split(tokenizers.Regex(rf" {_LETTER}+|[\s\S]"), "isolated")
         texts = listed(texts, "the texts")
-        words = {word for text in texts if text.strip() for word in split(" " + text.lstrip())}
+        spaced = map(normalizer.normalize_str, texts)
+        words = {word for text in spaced for word, _ in splitter.pre_tokenize_str(text)}
         vocabulary = {word: i for i, word in enumerate(SPECIALS + sorted(words))}
         backend = tokenizers.Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
-        # The first word gets a space before it, like every other, and decoding takes that away.
-        steps = [normalizers.Strip(right=False), normalizers.Prepend(" ")]
-        backend.normalizer = normalizers.Sequence(steps)
-        backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(TOKEN), "isolated")
+        backend.normalizer = normalizer
+        backend.pre_tokenizer = splitter
         backend.decoder = decoders.Sequence([decoders.Fuse(), decoders.Strip(" ", left=1)])
-        return Tokenizer(backend, {})
+        tokenizer = Tokenizer(backend, {})
+        tokenizer.learn_spellings(texts)
+        return tokenizer
 
     def save(self, folder: Path) -> None:
         """Write the files with which `transformers.AutoTokenizer` encodes a text as `join` does."""
@@ -128,6 +136,8 @@ class Tokenizer:
             "tokenizer_class": "PreTrainedTokenizerFast",  # BART's own would ignore our words.
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
+            # Without this, `transformers` 4 would overrule tokenizer.json.
+            "add_prefix_space": getattr(self.backend.pre_tokenizer, "add_prefix_space", False),
         }
         write(folder / "tokenizer.json", json.dumps(description, ensure_ascii=False))
         write_json(folder / "tokenizer_config.json", roles | options)
@@ -206,7 +216,9 @@ class Tokenizer:
     def unknown_words(self, text: str) -> list[str]:
         ids = self.encode(text)
         words = self.words(text, TOKEN) if self._unknown in ids else []
-        return [word.strip() for word, span in words if self._unknown in (ids[i] for i in span)]
+        return [
+            word.strip() for word, span in words if self._unknown in ids[span.start : span.stop]
+        ]
 
 
 def _read_backend(folder: Path, options: dict[str, Any]) -> tokenizers.Tokenizer:

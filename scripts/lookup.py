@@ -9,24 +9,32 @@ import argparse
 from pathlib import Path
 
 import bm25s
+import regex
+from bm25s.stopwords import STOPWORDS_EN
 
 from data import with_items
 from icap import corpora
 from icap.errors import explained
 from icap.files import json_lines
+from icap.tokenizer import TOKEN
 from settings import preset
+
+
+def words_of(text: str) -> list[str]:
+    """Cut a text into our own words, in lower case, and leave out signs and English stop words."""
+    words = (token.strip() for token in regex.findall(TOKEN, text.lower()))
+    return [word for word in words if regex.match(r"\w", word) and word not in STOPWORDS_EN]
 
 
 def look_up(questions: list[str], facts: list[str], steps: int) -> list[list[str]]:
     """Return a chain of `steps` different facts for each question."""
     index = bm25s.BM25()
-    index.index(bm25s.tokenize(facts, show_progress=False), show_progress=False)
+    index.index(list(map(words_of, facts)), show_progress=False)
     chains: list[list[str]] = [[] for _ in questions]
     for step in range(min(steps, len(facts))):
         contexts = [" ".join([q, *chain]) for q, chain in zip(questions, chains, strict=True)]
         # A word counts once. Otherwise a name that has been said twice would drown the next one.
-        words = bm25s.tokenize(contexts, return_ids=False, show_progress=False)
-        queries = [sorted(set(query)) for query in words]
+        queries = [sorted(set(words_of(context))) for context in contexts]
         ranked, _ = index.retrieve(queries, k=step + 1, show_progress=False)
         for chain, best in zip(chains, ranked, strict=True):
             chain.append(next(facts[i] for i in best if facts[i] not in chain))

@@ -133,6 +133,8 @@ def test_end_marks_quotes_and_list_markers_make_no_difference(whole_words, form)
 def test_the_speller_mends_names_but_no_word_that_is_right(whole_words):
     spell = Speller(QUESTIONS, NAMES, whole_words)
     assert list(map(spell, QUESTIONS)) == QUESTIONS
+    for marked in ('"New York"', "[New York]", "“new york”", "'New York'"):
+        assert spell(f"What is the code of {marked}?") == "What is the code of New York?"
     assert spell("what is the code of new york") == "What is the code of New York?"
 
 

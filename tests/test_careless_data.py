@@ -1,14 +1,21 @@
 """Data that could silently give a wrong result gives the right one, or a message with the cause."""
 
 import json
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from conftest import refusal, smoke
 
+import data
+import evaluate
 from data import Triple
 from icap.corpora import load_dataset, parse_example
 from icap.errors import UserError
+from icap.extras import swap_names
 from icap.tools.tables import read_triples
+from prompter import Method, build_parts
+from settings import TINY, Recipe
 
 BOOKS = [
     Triple("Amber Tide", "author", "Una O'Reed"),
@@ -138,3 +145,47 @@ def test_a_template_whose_facts_cannot_be_parsed_back_is_refused(tmp_path):
         smoke, tmp_path, *flags, "{relation}: {subject} {object}"
     )
     smoke(tmp_path, *flags, "{relation}: {subject} -> {object}")
+
+
+@pytest.mark.parametrize("save", [str, json.dumps, lambda chain: str(np.array(chain))])
+def test_a_chain_that_was_saved_as_text_is_its_facts(save):
+    record = {"question": "q", "answer": "a", "facts": list(map(tuple, BOOKS[:2]))}
+    for chain in (record["facts"], ["A b, c.", "D [e]."]):
+        example = parse_example(record | {"facts": chain})
+        assert parse_example(record | {"facts": save(chain)}) == example
+
+
+def test_recall_takes_as_many_steps_as_the_longest_chain_of_any_split(tmp_path):
+    folder_with(
+        tmp_path, train=[("a", ["a b"])], valid=[("b", ["a b"])], test=[("c", ["a b", "c d"])]
+    )
+    assert load_dataset(tmp_path).steps == 2
+
+
+def test_a_fact_that_a_chain_lists_twice_is_taught_and_expected_once(capsys):
+    example = parse_example({"question": "q", "answer": "a", "facts": ["a b", "c d", "a b", "c d"]})
+    assert "lists a fact twice" in capsys.readouterr().err
+    assert [pair[1:3] for pair in data.step_pairs([example])] == [("a b", False), ("c d", True)]
+    assert data.single_pass_pairs([example])[0].target == "a b; c d"
+    assert evaluate.score_one(example, {"recalled": ["a b", "c d"], "stopped": True})[
+        "stop_accuracy"
+    ]
+
+
+def test_swapping_a_marked_name_writes_no_unknown_token(shared):
+    dataset = load_dataset(shared / "cases" / "marked-name")
+    method = Method(build_parts(dataset, replace(TINY, width=8)))
+    pairs, _ = swap_names(method, data.step_pairs(dataset.examples), Recipe(1, 9, 8), dataset)
+    assert {pair.context[0] for pair in pairs} > {example.question for example in dataset.examples}
+    assert not any(method.tokenizer.unknown_words(" ".join(pair.context)) for pair in pairs)
+
+
+@pytest.mark.parametrize(
+    "content, is_text",
+    [(b"PAR1\x15\x04\x00\xff", False), (b"PK\x03\x04\x00\xe9", False)]
+    + [("é".encode(name), True) for name in ("utf-16", "latin-1")],
+)
+def test_only_a_text_file_is_told_to_be_saved_as_utf_8(tmp_path, content, is_text):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(UserError, match="as UTF-8" if is_text else "it is not text. Export"):
+        read_triples(tmp_path / "file")

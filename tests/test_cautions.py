@@ -25,7 +25,8 @@ def everywhere(capsys, tmp_path, run, other):
 
 def test_a_valid_loss_that_is_not_finite_ends_the_command(finished, tmp_path):
     flags = ["--method", "icap", "--icap-lr", 1e30, "--max-steps", 1]
-    assert "icap diverged" in refusal(variant, finished, tmp_path, *flags)
+    message = refusal(variant, finished, tmp_path, *flags)
+    assert "icap diverged" in message and "learning rate" in message and "32" not in message
     assert (
         "icap" not in Run.open(tmp_path).trained
         and "NaN" not in (tmp_path / "log.jsonl").read_text()

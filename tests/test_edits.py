@@ -22,7 +22,7 @@ FLAGS = [*SMOKE, "--scatter", "--read-rows", "icap-stopper"]
 # Each line has the file, the old and the new text, and the file of the run that has to change.
 ON_THE_SAME_PLM = {
     "the loss": ("prompter.py", 'labels, reduction="sum"', 'labels, reduction="mean"', ICAP),
-    "the stopper's label": ("data.py", "last=j + 1 == len(example.facts)", "last=j == 0", ICAP),
+    "the stopper's label": ("data.py", "last=j + 1 == len(example.chain)", "last=j == 0", ICAP),
     "the stopper's weight": ("prompter.py", "self.settings.stopper_weight * F", "0 * F", ICAP),
     "the stopper's rule": ("prompter.py", "if stop > STOP_ABOVE:", "if j == 2:", CUT_CHAINS),
     "the schedule": ("train.py", "peak * schedule(step, steps)", "peak", ICAP),
@@ -40,7 +40,7 @@ ON_THE_SAME_PLM = {
         "[(questions[i],) for",
         CHAINS,
     ),
-    "the pairs": ("data.py", "*example.facts[:j])", "*example.facts[:j][-1:])", ICAP),
+    "the pairs": ("data.py", "*example.chain[:j])", "*example.chain[:j][-1:])", ICAP),
     "the place of the prompts": (
         "model.py",
         "ENCODER_PROMPTS_AT = 1",
@@ -139,6 +139,17 @@ def test_an_edit_takes_effect_in_a_variant(root, name):
     edit(root / file, old, new)
     assert "| icap " in python(root, "train.py", *FLAGS, "--from", "runs/world", "--out", "NEW")
     assert differs(root, "NEW", result) and not differs(root, "NEW", PLM)
+
+
+@pytest.mark.parametrize("name", ["the prompter's context", "the place of the prompts"])
+def test_an_ablation_survives_every_command_and_a_wrong_picture_is_left_out(root, name):
+    edit(root / ON_THE_SAME_PLM[name][0], *ON_THE_SAME_PLM[name][1:3])
+    assert "Answer:" in python(root, "evaluate.py", "runs/world", "--ask", "Who is")
+    assert "Trained under other code" in python(root, "evaluate.py", "runs/world", "--probe")
+    assert "Wrote" in python(root, "evaluate.py", "runs/world", "--report", "page.html")
+    page = (root / "page.html").read_text("utf-8")
+    assert "Trained under other code" in page and "the mean prompt" not in page
+    assert ("</span> | " in page) == (name == "the place of the prompts")  # a picture with a fact
 
 
 @pytest.mark.parametrize("name", WITH_ANOTHER_PLM)

@@ -10,9 +10,10 @@ from conftest import EXAMPLE, contents, output, parse_flags, refusal, smoke
 
 import evaluate
 import train
+from icap.errors import UserError
 from icap.runs import Run
 from prompter import METHODS
-from settings import TINY
+from settings import TINY, preset
 
 
 def warnings(capsys):
@@ -91,7 +92,7 @@ def test_doubtful_data_gets_a_warning_and_clean_data_none(tmp_path, capsys):
         "test": row["facts"][0],
     }.items():
         (tmp_path / f"{split}.jsonl").write_text(json.dumps(row | {"facts": facts}))
-    smoke(tmp_path / "doubtful", *flags, tmp_path)
+    smoke(tmp_path / "doubtful", *flags, tmp_path, "--steps", 1)
     brackets, leak, chosen_on, steps = warnings(capsys)
     assert "valid questions also stand in training" in chosen_on
     assert "test.jsonl, line 1" in brackets and "inner brackets" in brackets
@@ -154,3 +155,11 @@ def test_a_training_without_prompts_has_no_flag_for_their_number(name, capsys):
     with pytest.raises(SystemExit):
         parse_flags([f"--{name}-lengths", 1, 1])
     assert "unrecognized arguments" in capsys.readouterr().err
+
+
+def test_a_misspelt_preset_or_choice_is_refused_from_python_too():
+    with pytest.raises(UserError, match="no preset smal. Choose from: tiny, small"):
+        preset("smal", "world")
+    for choice in ({"mask": "objects"}, {"control": "random"}):
+        with pytest.raises(UserError, match="must be one of"):
+            replace(TINY, **choice)

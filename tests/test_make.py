@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import ROOT
@@ -66,3 +67,13 @@ def test_the_interpreter_that_is_named_takes_the_place_of_an_earlier_one_and_sta
     done, calls = make("run", "PYTHON=other", other=((3, 12), "nothing"))
     assert done.returncode == 0 and all(call.startswith("other ") for call in calls) and calls[1:]
     assert make("run")[1] == make("run", "PYTHON=other")[1] == ["other train.py"]
+
+
+@pytest.mark.slow
+def test_make_keeps_the_torch_of_the_active_environment_even_if_that_is_its_own(tmp_path):
+    shutil.copy(ROOT / "Makefile", tmp_path)
+    for active in (Path(sys.prefix), tmp_path / ".venv"):
+        (tmp_path / ".venv/ready").unlink(missing_ok=True)
+        environment = {"PATH": f"{active}/bin:{os.environ['PATH']}"}
+        subprocess.run(["make", ".venv/ready", "TORCH="], cwd=tmp_path, env=environment, check=True)
+        subprocess.run([tmp_path / ".venv/bin/python", "-c", "import torch"], check=True)

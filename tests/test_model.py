@@ -125,7 +125,7 @@ def test_mask_takes_the_space_before_it():
 
 ODD = [
     "a </s> b<mask> <s><pad>",
-    "Ann 's , dog . ( x ) ?  twice",
+    "Ann 's , dog . ( x ) ? once",
     "北京 is 首都 of भारत",
     "[SEP] 3.10",
 ]
@@ -152,7 +152,7 @@ def test_a_bert_with_only_vocab_txt_has_its_own_separator(tmp_path):
 )
 def test_a_script_without_spaces_is_not_one_token_a_sentence(text):
     tokenizer = Tokenizer.from_words([text])
-    assert len(tokenizer.encode(text)) == len(text)
+    assert len(tokenizer.encode(text)) == 1 + len(text)  # A space comes first.
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
@@ -398,3 +398,12 @@ def test_a_tokenizers_files_may_have_a_bom_and_windows_line_ends(tmp_path, kind)
         (tmp_path / name).write_text(content, "utf-8-sig", newline="\r\n")
     tokenizer = Tokenizer.load(tmp_path)
     assert tokenizer.encode("ab") == [5] and tokenizer.backend.id_to_token(0) in ("<s>", "[PAD]")
+
+
+@pytest.mark.parametrize("name", ["Amber Tern", "(500) Days", "O'Reed", "北京", "1.5"])
+@pytest.mark.parametrize("marks", ["[]", '""', "“”", "()", "**", "「」", "/:"])
+def test_a_word_has_the_same_token_wherever_it_stands(name, marks):
+    tokenizer = Tokenizer.from_words([f"Who is {marks[0]}Bo{marks[1]}?", f"x is {name}"])
+    marked = f"Who is {marks[0]}{name}{marks[1]}?"
+    assert tokenizer.unknown_words(marked) == tokenizer.unknown_words(f"{name} is Bo") == []
+    assert {*tokenizer.encode(name)} <= {*tokenizer.encode(marked)}

@@ -1,5 +1,7 @@
 """A text's first word gets the token that it has inside a sentence."""
 
+import json
+
 import pytest
 import tokenizers
 import transformers
@@ -33,5 +35,7 @@ def test_a_first_word_is_spelt_as_in_a_sentence_except_under_paper(
     assert (tokenizer.encode(answer) == inside) == same
     assert tokenizer.decode(tokenizer.encode(answer)) == answer
     assert ("prefix space" in output(capsys, tmp_path)) == same
+    options = json.loads((tmp_path / "plm/tokenizer_config.json").read_bytes())
+    assert options["add_prefix_space"] == same  # `transformers` 4 goes by this alone.
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "plm")
     assert theirs(answer, add_special_tokens=False)["input_ids"] == tokenizer.encode(answer)

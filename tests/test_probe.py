@@ -185,3 +185,16 @@ def test_a_method_can_be_asked_and_probed_before_it_has_recalled(finished, tmp_p
     assert "no such row yet" in refusal(
         evaluate.main, [str(run), "--ask", "Who", "--row", "prefix"]
     )
+
+
+def test_with_no_context_for_the_plm_the_prompter_still_reads_it(parts, world):
+    class Sourced(Method):
+        def prompt(self, contexts):
+            lengths = torch.tensor([float(len(self.source(context))) for context in contexts])
+            return Prompts(lengths[:, None, None].expand(-1, 1, 32)), None
+
+    method, seen = Sourced(parts), []
+    *_, blind = probe.variants(method, step_pairs(world.examples))
+    blind.say(CONTEXTS, 3, lambda sources, prompts, _: seen.extend([sources, prompts]) or sources)
+    assert seen[0] == [parts.tokenizer.join(())] * 3
+    assert seen[1].encoder.equal(method.prompt(CONTEXTS)[0].encoder)

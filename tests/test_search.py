@@ -225,3 +225,11 @@ def test_the_look_up_prints_predictions_that_can_be_scored(tmp_path, capsys):
 def test_the_look_up_counts_a_word_once_however_often_it_has_been_said():
     facts = ["Dune sand", "Bo hails from Rome", "Cy paints owls"]
     assert lookup.look_up(["Dune Dune Dune Dune hails Rome"], facts, 1) == [[facts[1]]]
+
+
+def test_the_look_up_finds_words_in_a_script_without_spaces():
+    facts = ["雾港的船长是老周", "星岛的船长是阿梅", "老周的故乡是南湾"]
+    assert lookup.look_up(["谁是星岛的船长？", "雾港的船长是谁"], facts, 1) == [
+        [facts[1]],
+        [facts[0]],
+    ]

@@ -25,6 +25,7 @@ import data
 import evaluate
 import train
 from icap.method import describe
+from icap.rows import Row
 from icap.runs import Run
 from icap.tokenizer import SPECIALS
 from model import Bart
@@ -249,3 +250,31 @@ def test_every_part_follows_the_template_and_two_wordings_can_be_compared(
     assert asked and all(own.before.endswith(" =") for own in asked)
     (other,) = json.loads(output(capsys, finished, tmp_path, "--compare", "--json"))["others"]
     assert other["changed"]["--template"][1] == flags[1] and "exact" in other["rows"]["icap"]
+
+
+@pytest.mark.parametrize("name", ["icap", "pointer"])
+@pytest.mark.parametrize("weight, counts", [(0.1, True), (0, False)])
+def test_a_valid_step_is_right_only_if_the_stopper_is_too(parts, world, name, weight, counts):
+    parts = replace(parts, settings=Settings(stopper_weight=weight), relations=world.relations)
+    method, pairs = Row(name).method(parts), data.step_pairs(world.examples)
+    method.forward = lambda piece: (torch.ones(()), {}, torch.ones(sum(map(method.size, piece))))
+    list(method.stopper.parameters())[-1].data = torch.tensor([-99.0, 99.0])  # It always stops.
+    share = sum(pair.last for pair in pairs) / len(pairs)
+    assert share < 1 and evaluate.validate(method, pairs)[0] == (share if counts else 1)
+
+
+def test_a_method_with_tied_layers_is_saved_and_loads_as_it_was(tmp_path, monkeypatch):
+    class Tied(ICap):
+        def __init__(self, parts):
+            super().__init__(parts)
+            self.emb, self.table = self.prompter.tokens, self.plm.tokens
+            self.register_buffer("corner", self.slots.data[1:, 1:].T)
+
+    trained, optimise = {}, train.optimise
+    monkeypatch.setitem(METHODS, "tied", Tied)
+    monkeypatch.setattr(
+        train, "optimise", lambda t, *a: trained.setdefault(t.name, optimise(t, *a))
+    )
+    loaded = Run.open(smoke(tmp_path, "--method", "tied", "--read-rows", "oracle")).load("tied")
+    torch.testing.assert_close(loaded.state_dict(), trained["tied"].state_dict(), rtol=0, atol=0)
+    assert loaded.emb is loaded.prompter.tokens

@@ -12,7 +12,7 @@ import regex
 import evaluate
 from data import JOINER, Cloze, Context
 from icap.errors import UserError, printable, warn
-from icap.files import Record, clean_text, read_lines
+from icap.files import Record, clean_text, read_lines, tidy
 from icap.rows import Output, Row
 from icap.runs import Run
 from icap.tokenizer import TOKEN
@@ -161,6 +161,7 @@ class Reasoner:
 
 
 _MARKS = "?？.。!！…"
+_AROUND = r"""["*\p{Ps}\p{Pe}\p{Pi}\p{Pf}](?<!\w’)|(?<!\w)'|'(?!\w)"""
 _LIST_MARKER = r"^(?:\(?\d{1,4}[.):]|[-*•–—]|Q\d*[.:])\s+"
 _QUOTED = rf"""^(?|"([^"]+)"|'(.+)'|[“„«‘「](.+)[”“»’」])[{_MARKS}, ]*$"""
 
@@ -187,6 +188,10 @@ class Speller:
                 question = regex.sub(pattern, kept, question).strip() or question
         if question in self._questions:
             return question
+        # Quotes or brackets that the dataset never has would only hide the name inside them.
+        question = tidy(
+            regex.sub(_AROUND, lambda m: m[0] if m[0] in self._known else " ", question)
+        )
         # Each piece is a word or a sign, with the space before it. A name has at most 25.
         pieces = regex.findall(TOKEN, question.lower() if question.isupper() else question)
         spelt = ""

@@ -80,7 +80,7 @@ def count(
         for tally in tallies:
             tally[cause] += 1
         result["failed"] += 1
-        result["too_short"] += len(prediction["recalled"]) < len(example.facts)
+        result["too_short"] += len(prediction["recalled"]) < len(example.chain)
         if known:
             result["not_known"] += known.get(example.facts[hop]) is False
     return result

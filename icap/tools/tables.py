@@ -178,7 +178,7 @@ def _has_relations_in_the_middle(lines: Lines, used: list[int]) -> bool:
     facts = dict.fromkeys(
         tuple("".join(c[i : i + 1]).lower() for i in used) for c in lines.values()
     )
-    first, middle, last = map(Counter, zip(*facts, strict=True))
+    first, middle, last = (Counter(fact[i] for fact in facts) for i in range(3))
     repeats = next(iter(middle.values())) > 1 and len(middle) < len(last)
     are_few = len(middle) <= max(100, 2 * len(first))
     return repeats and are_few and len(middle.keys() & (first | last).keys()) <= len(middle) / 3
