@@ -32,13 +32,14 @@ from torch.nn.parallel import DistributedDataParallel
 import data
 import evaluate
 from data import Chains, Dataset, Pair
-from icap import corpora, extras, rows, runs
+from icap import corpora, extras, opening, rows
 from icap.checkpoints import Journal, Progress
 from icap.devices import CPU, Machine, dtype_name, held_in, seed_everything
 from icap.errors import UserError, explained, printable, tell, warn
 from icap.files import write_json
 from icap.method import check_fit, describe_reader
 from icap.rows import Row
+from icap.runs import Run
 from model import Bart, Layer
 from prompter import FineTuning, Losses, Method, Parts, build_parts
 from settings import PRESETS, SCRATCH, Recipe, Settings, flag, preset
@@ -65,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
     questions = {split: [example.question for example in splits[split]] for split in splits}
     plan = rows.Plan(args, settings, dataset)  # A row is a line of results, such as "icap-stopper".
 
-    with runs.opened(args, settings, dataset, plan) as run:
+    with opening.open_run(args, settings, dataset, plan) as run:
         machine = run.machine
         journal = Journal(run.path, args.checkpoint_seconds)
 
@@ -78,37 +79,34 @@ def main(argv: list[str] | None = None) -> None:
             parts = enhance_plm(parts, dataset, machine, journal)
             run.save("enhance", Method(parts))
         if "enhance" in run.trained and not run.known():
-            known = evaluate.knowledge(
-                dataset, run.scope(replace(parts, plm=deepcopy(parts.plm))), machine
-            )
+            known = evaluate.knowledge(dataset, run.scope(parts), machine)
+            parts.plm.cpu()  # From here on, only copies of the PLM go to the GPU.
             machine.write(write_json, run.path / "knowledge.json", known)
         scope = run.scope(parts)
         warn_if_ignorant(run.known(), dataset, settings)
 
         # Prompt.
-        for name in plan.methods if "prompt" in args.stage else []:
+        for name in plan.to_prompt:
             if name not in run.trained:
                 run.require("enhance")
                 run.save(name, train_method(name, parts, dataset, machine, journal))
 
         # Recall.
-        for row in plan.recalled if "recall" in args.stage else []:
+        for row in plan.to_recall:
             for split in plan.splits_for(row):
                 if run.has_chains(row, split):
                     continue
                 tell(f"{row}: recalling for {split}")
                 method = run.load(row.training, parts)
                 chains = evaluate.recall_chains(method, questions[split], scope, row.kind, machine)
-                if f"{row}-stopper" in plan.recalled and not run.has_chains(
-                    f"{row}-stopper", split
-                ):
-                    stopped = [chain.stopped() for chain in chains]  # the same chains, cut short
-                    run.save_chains(f"{row}-stopper", split, questions[split], stopped)
+                cut = f"{row}-stopper"  # That row has the same chains, cut short.
+                if cut in plan.to_recall and not run.has_chains(cut, split):
+                    run.save_chains(cut, split, questions[split], [c.stopped() for c in chains])
                 run.save_chains(row, split, questions[split], chains)
                 del method  # This frees its memory before the next model is loaded.
 
         # Read.
-        for row in plan.answered if "read" in args.stage else []:
+        for row in plan.to_read:
             if run.has_answers(row):
                 continue
             read = {split: run.chains(row, split, splits[split]) for split in plan.splits_for(row)}
@@ -140,7 +138,7 @@ def warn_if_ignorant(known: dict[str, bool], dataset: Dataset, settings: Setting
         )
 
 
-def reader_start(row: Row, parts: Parts, run: runs.Run) -> Bart:
+def reader_start(row: Row, parts: Parts, run: Run) -> Bart:
     """Choose the weights that a row's reader starts from."""
     if row == "oracle":  # It learns on gold chains, and must not know the facts beforehand.
         seed_everything(parts.settings.training_seed, "oracle")
@@ -384,7 +382,7 @@ def build_parser(show_all: bool = False) -> argparse.ArgumentParser:
     add("--seed", type=number(int), help="the seed of the data and the training (default: 0)")
     add("--train-seed", type=number(int), metavar="SEED", help="another seed for training only")
     add("--out", type=Path, metavar="RUN", help="the run's folder (default: runs/DATASET)")
-    add("--from", dest="base", type=runs.Run.open, metavar="RUN", help="reuse its flags and PLM")
+    add("--from", dest="base", type=Run.open, metavar="RUN", help="reuse its flags and PLM")
     add("--device", help="cuda, mps or cpu (default: the first that works)")
     add("--micro-batch", type=number(int, 1), metavar="N", help="N pairs on the device at a time")
     add("--help-all", action="help", help="show every flag")
@@ -400,9 +398,7 @@ def build_parser(show_all: bool = False) -> argparse.ArgumentParser:
         is_number = isinstance(default, int | float)
         return how | {"type": number(type(default), least, below)} if is_number else how
 
-    rare(
-        "stage", "run only these stages", nargs="+", type=str.lower, choices=STAGES, default=STAGES
-    )
+    rare("stage", "run only these", nargs="+", type=str.lower, choices=STAGES, default=STAGES)
     rare("single-pass", "let each method say the whole chain at once", action="store_true")
     rare("only-taught", "also recall with the search held to the taught facts", action="store_true")
     rare("read-rows", "train readers only for these and the oracle", nargs="+", metavar="ROW")
@@ -469,7 +465,7 @@ def settings_from(args: argparse.Namespace) -> Settings:
     }
     if "projection-std" in given:
         implied["plain-projection"] = False
-    typed = (runs.inherited(args.base, args) if args.base else {}) | implied | given
+    typed = (opening.inherited(args.base, args) if args.base else {}) | implied | given
     settings = preset(typed.get("preset"), args.dataset, typed.get("scatter", True))
     if args.max_examples:
         sizes = typed.get("sizes", settings.sizes)

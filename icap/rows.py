@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from data import Dataset, with_items
-from icap.errors import UserError
+from icap.errors import UserError, warn
 from icap.method import Parts
 from icap.pointer import Pointer
 from icap.search import Trie
@@ -144,7 +144,15 @@ class Plan:
         by_rule = dataset.splits["test"][0].hypernym
         self.with_reader = [row for row in self.answered if row == "qa" or not by_rule]
         self.recipes = ["enhance", *map(str, named), "oracle", "reader"]
+        for name in {*method_names()} - {*self.recipes}:
+            if any(vars(args)[f"{name}_{part}".replace("-", "_")] for part in ("lr", "epochs")):
+                warn(f"the recipe of {name} has no effect on {', '.join(named)}")
         self.slots = [sum(settings.recipe(r).lengths) for r in named if r.method.has_prompter]
+
+        # A stage that the command leaves out has nothing to do.
+        self.to_prompt = self.methods if "prompt" in args.stage else []
+        self.to_recall = self.recalled if "recall" in args.stage else []
+        self.to_read = self.answered if "read" in args.stage else []
 
     def splits_for(self, row: Row) -> list[str]:
         """A row needs chains for the test split, and for the others if a reader learns on them."""
@@ -273,6 +281,8 @@ def summary(result: Results) -> tuple[Table, list[str]]:
         spread = "brackets hold a 95% interval"
         if "runs" in result:
             spread = f"± is the standard deviation over {result['runs']} runs"
+            if min(result["trainings"].values()) < result["runs"]:
+                spread += ", in which copies of one training count once"
         notes.append(f"{figures['n']:.0f} test questions; {spread}.")
     return table("row", lines), notes
 

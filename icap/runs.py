@@ -1,33 +1,29 @@
-"""Run folders. A folder belongs to one set of settings, one dataset and one source."""
+"""A run folder: its record, and how models and predictions go into it and come back out."""
 
-import argparse
 import hashlib
 import json
 import os
 import re
-import shutil
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from torch import Tensor
 
-from data import SPLITS, Chains, Dataset, Example, Prediction, Template, Triple
+from data import SPLITS, Chains, Example, Prediction, Template, Triple
 from icap import corpora, devices, pretrained, source
 from icap.checkpoints import checkpoint_path, has_diverged, read_log
-from icap.errors import UserError, tell
-from icap.files import atomic, json_lines, read_json, read_records, write, write_json
+from icap.errors import UserError
+from icap.files import json_lines, read_json, read_records, write, write_json
 from icap.method import Parts
 from icap.pretrained import Blueprint, load_config
-from icap.rows import WITHOUT_RECALL, Plan, Row, Scope, additions, all_methods
+from icap.rows import WITHOUT_RECALL, Row, Scope, all_methods
 from icap.tokenizer import Tokenizer
 from prompter import Chain, FineTuning, Method
-from settings import MICRO_BATCH, PAPER_DATASETS, SCRATCH, Recipe, Settings, Values, flag
+from settings import PAPER_DATASETS, SCRATCH, Recipe, Settings, Values
 
 FORMAT = 8
 ROLES = ("plm", "reader", "prompter")
@@ -132,7 +128,7 @@ class Run:
     def code_cautions(self, runs_a_model: bool) -> list[str]:
         # A script that only asks the run's models is not among their source.
         edits = [name for name in self.edits() if name in self.source] if runs_a_model else []
-        older = _with_edits(self.predates, self.trained, edits)
+        older = with_edits(self.predates, self.trained, edits)
         files = ", ".join(sorted({name for names in older.values() for name in names}))
         return [f"Trained under other code ({files}): {', '.join(older)}."] if older else []
 
@@ -180,10 +176,14 @@ class Run:
         self.trained[name] = sum(p.numel() for p in method.parameters() if p.requires_grad)
         self.limit = method.parts.limit
         self.note_dtype()
+        self.note_imports()
+        self.machine.write(save)
+
+    def note_imports(self) -> None:
+        """Add to the source any module that the command has imported since it began."""
         late = {key: value for key, value in source.checksums().items() if key not in self.source}
         self.source |= late
         self.late += late
-        self.machine.write(save)
 
     def note_dtype(self) -> None:
         self.dtypes.pop(self.machine.device.type, None)
@@ -192,9 +192,9 @@ class Run:
     def parts(self) -> Parts:
         """Put the parts together from the folder alone, with no dataset and no hub."""
         self.require("enhance")
-        plm = _blueprint(self.path, "plm")
+        plm = stored_model(self.path, "plm")
         # A run that has trained no method yet describes no prompter, and needs none.
-        prompter = _blueprint(self.path, "prompter") if (self.path / "prompter").exists() else plm
+        prompter = stored_model(self.path, "prompter") if (self.path / "prompter").exists() else plm
         template = Template(self.settings.template)
         parts = Parts(plm.build(), plm.tokenizer, self.settings, prompter, limit=self.limit)
         return replace(parts, template=template, relations=self.relations)
@@ -327,12 +327,16 @@ class Run:
         return read_json(self.path / "knowledge.json", {})
 
 
+def as_flag(key: str) -> str:
+    return key if " " in key else f"--{key}"
+
+
 def _settings(stored: dict[str, Any]) -> Settings:
     recipes = {name: Recipe(**recipe) for name, recipe in stored["recipes"].items()}
     return replace(Settings(**stored), recipes=recipes).with_values({})  # This makes lists tuples.
 
 
-def _blueprint(path: Path, role: str) -> Blueprint:
+def stored_model(path: Path, role: str) -> Blueprint:
     return Blueprint(str(path / role), load_config(path / role, role), Tokenizer.load(path / role))
 
 
@@ -343,277 +347,12 @@ def _own_tensors(name: str, method: Method) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in method.state_dict().items() if key not in left_out}
 
 
-def _with_edits(
+def with_edits(
     predates: dict[str, list[str]], names: Collection[str], edits: list[str]
 ) -> dict[str, list[str]]:
     """Add edits to those that each of these trainings is older than."""
     older = {name: sorted({*predates.get(name, ()), *edits}) for name in names}
     return {name: files for name, files in older.items() if files}
-
-
-# The rule for runs.
-
-
-@contextmanager
-def opened(
-    args: argparse.Namespace, settings: Settings, dataset: Dataset, plan: Plan
-) -> Iterator[Run]:
-    """Go on with the run in the command's folder, or begin one there. `args.base` is a run."""
-    source.require_fresh()
-    base = args.base
-    path = args.out or _default_folder(settings, args.ignore_edits)
-    record = _record_in(path)
-    old = _started_in(path)
-    if old and base:
-        if any(
-            old.fingerprint(name) != base.fingerprint(name) for name in old.borrowed or ["enhance"]
-        ):
-            raise UserError(f"{path} has other weights than {base.path}. Choose another --out.")
-        if old.started() == old.borrowed and not old.rows():  # It holds only copies, so it is free.
-            old = None
-    run = _described(path, args, settings, dataset, plan)
-    edits = (old or base or run).edits()
-    if old:
-        run = _go_on(old, run, edits, args.ignore_edits)
-    elif base:
-        _borrow(base, run, edits, plan.methods if copies_methods(args) else [])
-    known = [getattr((old or base).settings, role) for role in ROLES] if old or base else []
-    for name in {getattr(settings, role) for role in ROLES} - {*known}:
-        if name != SCRATCH and not Path(name).is_dir():  # It gets its commit, as in "name@aadd2ab".
-            run.revisions[name] = f"{name.partition('@')[0]}@{pretrained.model_folder(name).name}"
-
-    device = devices.device_for(settings.preset, args.device)
-    is_pretrained = settings.preset != "tiny" and settings.plm != SCRATCH
-    dtype = args.dtype or devices.dtype_for(device, run.dtypes, is_pretrained)
-    options = {"micro_batch": args.micro_batch or MICRO_BATCH[settings.preset]}
-    with (
-        devices.start(device, dtype, compile=args.compile, **options) as machine,
-        ExitStack() as held,
-    ):
-        run.machine = machine
-        if machine.rank == 0:
-            try:
-                held.enter_context(FileLock(path / ".training.lock", timeout=0))
-            except Timeout:
-                raise UserError(f"another process is training in {path}") from None
-            if _record_in(path) != record:
-                raise UserError(f"another process has just written to {path}. Try again.")
-        if not old:
-            run.note_dtype()
-            machine.write(_begin, run, base, dataset)
-        machine.write(_refresh, run, bool(edits))
-        sizes = " / ".join(str(len(split)) for split in dataset.splits.values())
-        tell(f"{path}: {sizes} questions, {len(dataset.clozes)} facts, {machine.device}")
-        yield run
-
-
-def _record_in(path: Path) -> bytes:
-    """Read a folder's run.json, if it has one. Refuse a folder that holds something else."""
-    if (path / "run.json").exists():
-        return (path / "run.json").read_bytes()
-    litter = r"(?i)\.ds_store|\._|\.directory|thumbs\.db|desktop\.ini|.*\.(lock|partial)$"
-    if any(not re.match(litter, child.name) for child in path.glob("*")):
-        raise UserError(f"{path} holds other files and is not a run. Choose another --out.")
-    return b""
-
-
-def _started_in(path: Path) -> Run | None:
-    """Open the folder's run. A folder with no weights and no checkpoint is free."""
-    run = Run.open(path) if (path / "run.json").exists() else None
-    return run if run and run.started() else None
-
-
-def _default_folder(settings: Settings, ignore_edits: bool) -> Path:
-    """Of runs/world, runs/world-2 and so on, return the one with this source, or a free one."""
-    name = settings.dataset
-    if settings.seed:
-        name += f"-seed{settings.seed}"
-    if settings.training_seed != settings.seed:
-        name += f"-train-seed{settings.train_seed}"
-    paths = [Path("runs", name), *(Path("runs", f"{name}-{n}") for n in range(2, 1000))]
-    runs = {path: _started_in(path) for path in paths}
-    # The folder runs/books-2 may be that of a dataset called books-2.
-    earlier = [run for run in runs.values() if run and run.settings.dataset == settings.dataset]
-    for run in reversed(earlier):
-        if ignore_edits or not run.edits():
-            return run.path
-    for run in earlier[-1:]:
-        tell(f"{run.path} was trained under other code ({', '.join(run.edits())})")
-    return next(path for path in paths if not runs[path])
-
-
-def _described(
-    path: Path, args: argparse.Namespace, settings: Settings, dataset: Dataset, plan: Plan
-) -> Run:
-    """Return the run that the command asks for, as if its folder were empty."""
-    recipes = {name: settings.recipes[name] for name in plan.recipes}
-    options = {key: settings.options[key] for row in plan.methods for key in row.method.options}
-    checksums = {}
-    for split, examples in dataset.splits.items():
-        # A split is hashed in the authors' wording, so its checksum is the same under any template.
-        worded = (example.reworded(dataset.template, Template()) for example in examples)
-        lines = ([e.question, e.facts, e.answer, e.triples, e.hypernym, *e.aliases] for e in worded)
-        checksums[split] = hashlib.sha256("".join(map(json.dumps, lines)).encode()).hexdigest()
-    is_built_in = args.dataset in ("world", *corpora.CORPORA)
-    where = ("data-dir", args.data_dir) if is_built_in else ("dataset", args.dataset)
-    is_lot = bool(dataset.splits["test"][0].hypernym)
-    return Run(
-        path,
-        devices.CPU,
-        replace(settings, recipes=recipes, options=options),
-        checksums,
-        source.checksums(),
-        dataset.relations,
-        settings.steps or dataset.steps,
-        typed=args.typed,
-        data_flags={} if args.dataset == "world" else {where[0]: str(Path(where[1]).resolve())},
-        additions=additions(settings, plan.methods, bool(dataset.relations), is_lot),
-    )
-
-
-def _refuse(differences: Differences, start: str, remedy: str) -> None:
-    changes = [
-        f"the {key} has changed"
-        if key.endswith(" data")
-        else f"{as_flag(key)} was {was} and is now {now}"
-        for key, (was, now) in differences.items()
-    ]
-    if changes:
-        raise UserError(f"{start}: {'; '.join(changes)}. {remedy}")
-
-
-def as_flag(key: str) -> str:
-    return key if " " in key else f"--{key}"
-
-
-def _recipe_flags(names: Collection[str]) -> set[str]:
-    return {flag(f"{name}-{part}") for name in names for part in Recipe.__dataclass_fields__}
-
-
-def _go_on(old: Run, new: Run, edits: list[str], ignore_edits: bool) -> Run:
-    """Add the command to the old run. Only what belongs to an unstarted training may differ."""
-    remedy = f"Choose another --out, and add --from {old.path} to reuse its PLM."
-    if edits and not ignore_edits:
-        raise UserError(
-            f"{old.path} was trained under other code ({', '.join(edits)}). If that bears on no "
-            f"result, pass --ignore-edits. {remedy}"
-        )
-    started = ["reader" if name.startswith("reader-") else name for name in old.started()]
-    classes = [all_methods().get(Row(name).family, Method) for name in started]
-    unused = {
-        flag(key) for key in new.settings.options if all(key not in c.options for c in classes)
-    }
-    unused |= _recipe_flags(new.settings.recipes.keys() - started)
-    _refuse(old.differences(new, unused), f"{old.path} is another run", remedy)
-    for name in old.trained:
-        old.require(name)
-
-    if edits:
-        old.predates = _with_edits(old.predates, old.started(), edits)
-        old.source, old.late = new.source, []
-    recipes = old.settings.recipes | new.settings.recipes
-    options = old.settings.options | new.settings.options
-    old.settings = replace(old.settings, recipes=recipes, options=options)
-    old.typed = {key: value for key, value in old.typed.items() if key not in unused} | new.typed
-    old.data_flags = new.data_flags
-    old.additions = list(dict.fromkeys(old.additions + new.additions))
-    return old
-
-
-# Variants. `--from BASE` inherits the base's flags, and copies the trainings that they leave alone.
-
-
-def copies_methods(args: argparse.Namespace) -> bool:
-    """A variant that recalls without the prompt stage takes its base's trained methods."""
-    return "recall" in args.stage and "prompt" not in args.stage
-
-
-def _unrelated(name: str, settings: Settings) -> set[str]:
-    """List the flags that have no bearing on a training. Any other, such as a new one, has."""
-    flags = {"train-seed", "max-steps", "dtype", "steps", "beams"}  # A copy serves any of these.
-    flags |= _recipe_flags(settings.recipes.keys() - {name, "enhance"})
-    if name != "oracle":
-        flags |= {"reader", "retired features"}
-    if name in ("enhance", "oracle"):
-        flags |= set(map(flag, settings.options)) | set(
-            """prompter projection-std plain-projection stopper-weight freeze-prompter clip-apart
-            random-prompter uniform-prompts hide-context copy-embeddings""".split()
-        )
-        flags |= {"width", "heads", "layers"} if settings.plm != SCRATCH else set()
-    if name == "enhance":
-        flags |= {"swap-names", "train-hops", "train-questions"}
-    return flags
-
-
-def inherited(base: Run, args: argparse.Namespace) -> Values:
-    """Return the flags that a variant takes from its base.
-
-    They are those that were typed. With --ignore-edits, or after an upgrade, what the variant
-    copies also keeps the defaults that it was made with.
-    """
-    if not (args.ignore_edits or source.EARLIER in base.source):
-        return base.typed
-    copied = list(base.trained) if copies_methods(args) else ["enhance"]
-    free = set.intersection({*base.values()}, *(_unrelated(n, base.settings) for n in copied))
-    kept = {key: value for key, value in base.settings.values().items() if key not in free}
-    return kept | base.typed
-
-
-def _borrow(base: Run, run: Run, edits: list[str], methods: list[Row]) -> None:
-    """Record in a new variant what it copies from its base. Refuse one that needs another PLM."""
-
-    def differences(name: str) -> Differences:
-        return base.differences(run, _unrelated(name, run.settings))
-
-    start = f"--from cannot copy from {base.path}"
-    _refuse(differences("enhance"), start, "That needs a run without --from.")
-    for row in methods:
-        _refuse(differences(row), start, "That needs the prompt stage.")
-    oracle = ["oracle"] if "oracle" in base.trained and not differences("oracle") else []
-    run.borrowed = ["enhance", *oracle, *map(str, methods)]
-    for name in run.borrowed:
-        base.require(name)
-        run.trained[name] = base.trained[name]
-    run.predates = _with_edits(base.predates, run.borrowed, edits)
-    run.limit = base.limit
-    run.revisions = dict(base.revisions)
-    run.dtypes = dict(base.dtypes)
-    tell(f"borrowed from {base.path}: {', '.join(run.borrowed)}")
-
-
-def _begin(run: Run, base: Run | None, dataset: Dataset) -> None:
-    """Start a run in a folder that holds no work. A command that was cut may have left files."""
-    replace(run, trained={}).save_record()  # So a copy that is cut short starts again.
-    for folder in (*ROLES, "weights", "predictions"):
-        shutil.rmtree(run.path / folder, ignore_errors=True)
-    for name in ("knowledge.json", "results.json", "source.json", "log.jsonl"):
-        (run.path / name).unlink(missing_ok=True)
-    test = [asdict(replace(e, origin=Path(e.origin).name)) for e in dataset.splits["test"]]
-    write(run.path / "test.jsonl", json_lines(test))
-    write_json(run.path / "questions.json", [example.question for example in dataset.examples])
-    if base:
-        _blueprint(base.path, "plm").save(run.path / "plm")
-        patterns = ["reader/*.json", "knowledge.json"]
-        patterns += ["prompter/*.json"] if {*run.borrowed} - {"enhance", "oracle"} else []
-        files = [path for pattern in patterns for path in base.path.glob(pattern)]
-        for path in [*files, *map(base.weights_path, run.borrowed)]:
-            with atomic(run.path / path.relative_to(base.path)) as partial:
-                shutil.copyfile(path, partial)
-        log = [entry for entry in read_log(base.path) if entry["training"] in run.borrowed]
-        write(run.path / "log.jsonl", json_lines(log))
-
-
-def _refresh(run: Run, is_edited: bool) -> None:
-    """Save the record and our files' text, and clear away what is left over or out of date."""
-    stale = [*run.path.rglob("*.partial"), *(checkpoint_path(run.path, n) for n in run.trained)]
-    if is_edited:  # Under other code, the same weights may know nothing.
-        stale += [run.path / "knowledge.json", run.path / "source.json"]
-    for path in stale:
-        path.unlink(missing_ok=True)
-    if not (run.path / "source.json").exists():
-        texts = {name: text for name, text in source.current().items() if source.is_ours(name)}
-        write_json(run.path / "source.json", texts)
-    run.save_record()
 
 
 def migrate(old: dict[str, Any], version: int, path: Path) -> dict[str, Any]:

@@ -78,7 +78,8 @@ def current() -> dict[str, str]:
 
 def on_disk(names: Iterable[str]) -> Checksums:
     """Hash files that need not be loaded."""
-    texts = {name: [_read(folder / name) for folder in _folders()] for name in names}
+    folders = (*_folders(), _PACKAGE.parent)
+    texts = {name: [_read(folder / name) for folder in folders] for name in names}
     return {name: checksum(next(filter(None, texts[name]), "")) for name in texts}
 
 

@@ -163,3 +163,8 @@ def test_a_misspelt_preset_or_choice_is_refused_from_python_too():
     for choice in ({"mask": "objects"}, {"control": "random"}):
         with pytest.raises(UserError, match="must be one of"):
             replace(TINY, **choice)
+
+
+def test_a_recipe_that_the_command_does_not_use_gets_a_warning(tmp_path, capsys):
+    smoke(tmp_path, "--method", "prefix", "--single-pass", "--prefix-lr", 1, "--stage", "enhance")
+    assert "warning: the recipe of prefix has no effect on prefix-single" in warnings(capsys)

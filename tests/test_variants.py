@@ -127,7 +127,7 @@ def test_a_variant_of_a_smoke_run_is_told_that_its_plm_knows_nothing(finished, t
 
 def test_a_copy_that_was_cut_short_leaves_nothing_to_a_later_run(finished, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("icap.runs.read_log", lambda *_: os.stat("/dev/null/full"))
+        patch.setattr("icap.opening.read_log", lambda *_: os.stat("/dev/null/full"))
         refusal(variant, finished, tmp_path)
     assert (tmp_path / "knowledge.json").exists()
     flags = ["--dataset", EXAMPLE, "--preset", "tiny", "--stage", "enhance"]

@@ -17,16 +17,17 @@ from icap.files import Record, read_json
 from icap.rows import HEADINGS, Output, Results, Row, Scores, Table, markdown, percent
 from icap.runs import ROLES, Differences, Run, as_flag
 
-Seeds = list[Run]  # runs that differ only in a seed
+Seeds = tuple[Run, ...]  # runs that differ only in a seed
 NOTE = (
     "A win is a question with a higher score, and a loss one with a lower. An interval covers the "
     "draw of test questions, not the luck of training: repeat a run with --train-seed to see that."
 )
 scores_of = lru_cache(evaluate.scores_of)
+fingerprint = lru_cache(Run.fingerprint)  # A file of weights can have gigabytes.
 
 
 def main(args: argparse.Namespace) -> Output:
-    runs = list(map(Run.open, args.runs))
+    runs = tuple(map(Run.open, args.runs))
     if args.compare:
         return comparison(sides_of(runs), args.by_hops)
     differing = sorted({what for pair in combinations(runs, 2) for what in unlike(*pair)})
@@ -60,17 +61,19 @@ def unlike(run: Run, other: Run) -> set[str]:
     return names
 
 
-def distinct(runs: Seeds, row: Row) -> Seeds:
+def distinct(runs: Seeds, row: Row) -> list[Run]:
     """Leave out each run whose row has the same chains and the same weights as an earlier one's."""
 
     def is_copy(run: Run, other: Run) -> bool:
         ours, theirs = (each.chains(row, "test", each.gold) for each in (run, other))
-        trainings = (row.training, "enhance")
-        return ours == theirs and all(run.fingerprint(t) == other.fingerprint(t) for t in trainings)
+        # `unprompted` trains no method, so there the reader tells two trainings apart.
+        names = (row.reader if row.family == "unprompted" else row.training, "enhance")
+        return ours == theirs and all(fingerprint(run, n) == fingerprint(other, n) for n in names)
 
     return [run for i, run in enumerate(runs) if not any(is_copy(run, other) for other in runs[:i])]
 
 
+@lru_cache
 def seeds_of(runs: Seeds) -> dict[Row, list[Scores]]:
     """For each row that all the runs have, list the scores of each training."""
     shared = [row for row in scores_of(runs[0]) if all(row in scores_of(run) for run in runs)]
@@ -213,37 +216,42 @@ def methods_of(side: Seeds) -> list[str]:
     return [row for row in shared if row.recalls and row == row.training != "unprompted"]
 
 
-def sides_of(runs: list[Run]) -> list[Seeds]:
+def sides_of(runs: Seeds) -> list[Seeds]:
     def is_repeat(run: Run, other: Run) -> bool:
         is_new_seed = run.settings.training_seed != other.settings.training_seed
-        return is_new_seed and bool(methods_of([run, other])) and not unlike(run, other)
+        return is_new_seed and bool(methods_of((run, other))) and not unlike(run, other)
+
+    def test_of(run: Run) -> list[object]:  # The facts' wording may differ.
+        return [(example.question, example.answer, example.triples) for example in run.gold]
 
     sides: list[Seeds] = []
     for run in runs:
-        tests = ([(e.question, e.answer, e.triples) for e in each.gold] for each in (runs[0], run))
-        if next(tests) != next(tests):
+        if test_of(run) != test_of(runs[0]):
             raise UserError(
                 f"{runs[0].path} and {run.path} have different test questions, so they cannot be "
                 "paired. To repeat a run on the same data, use --train-seed, not --seed."
             )
-        fitting = [side for side in sides if all(is_repeat(run, other) for other in side)]
-        if fitting:
-            fitting[0].append(run)
+        for i, side in enumerate(sides):
+            if all(is_repeat(run, other) for other in side):
+                sides[i] += (run,)
+                break
         else:
-            sides.append([run])
-    return sides if sides[1:] else [[run] for run in runs]  # Otherwise the seeds are compared.
+            sides.append((run,))
+    return sides if len(sides) > 1 else [(run,) for run in runs]  # Or else seeds are compared.
 
 
 def partners(base: Seeds, side: Seeds) -> dict[Row, Row]:
     """Pair each row with the base's of the same name, or `mine-stopper` with `icap-stopper`."""
     theirs = seeds_of(base)
+    known = methods_of(base)
+    new = {*methods_of(side)} - {*known}
     pairs = {}
     for row in seeds_of(side):
-        candidates = [row]
-        if row.training in {*methods_of(side)} - {*methods_of(base)}:
-            candidates = [Row(n) for m in methods_of(base)[:1] for n in (f"{m}-{row.kind}", m)]
-        for partner in [candidate for candidate in candidates if candidate in theirs][:1]:
-            pairs[row] = partner
+        if known and row.training in new:
+            same_kind = Row(f"{known[0]}-{row.kind}")
+            pairs[row] = same_kind if same_kind in theirs else Row(known[0])
+        elif row in theirs:
+            pairs[row] = row
     return pairs
 
 
@@ -272,7 +280,7 @@ def describe(base: Seeds, side: Seeds) -> Record:
     trainings = {row.training: partner.training for row, partner in partners(base, side).items()}
     updates = {name: [before.get(trainings.get(name, name)), after[name]] for name in after}
     edits = source.differing(old.source, new.source)
-    plms = [{run.fingerprint("enhance") for run in runs} for runs in (base, side)]
+    plms = [{fingerprint(run, "enhance") for run in runs} for runs in (base, side)]
     return {
         "path": str(new.path),
         "changed": changed(base, side),
@@ -307,27 +315,27 @@ def section(base: Seeds, side: Seeds, facts: Record, by_hops: bool) -> tuple[str
     """Put `describe`'s facts into words: what differs, the differences that it made, and notes."""
     changes = [f"{k} {spelt(k, a)} → {spelt(k, b)}" for k, (a, b) in facts["changed"].items()]
     changes += [f"other code ({name})" for name in facts["code_changed"]]
-    changes += ["another PLM"] if facts["other_plm"] else []
+    if facts["other_plm"]:
+        changes.append("another PLM")
     notes = []
     for name, (old, new) in facts["updates"].items():
         notes.append(f"{name} had {new:,} updates, and in the base {old:,}. See --NAME-min-steps.")
     for row, partner in partners(base, side).items():
-        if (base[1:] or side[1:]) and row in methods_of(side):
-            theirs, ours = seeds_of(base)[partner], seeds_of(side)[row]
-            metric = headline(ours[0])[0]
-            both = (", ".join(f"{rows.means(s)[metric]:.1f}" for s in x) for x in (theirs, ours))
-            notes.append(
-                "{} of {} by seed: {} in the base, {} here.".format(HEADINGS[metric], row, *both)
-            )
-    lines = paired_lines(base, side, by_hops)
-    moved = {
-        line["row"] for line in lines if line["wins"] or line["losses"] or " - " in line["row"]
-    }
-    if facts["rows"].keys() - moved:
-        notes.append(f"Equal on every question: {', '.join(sorted(facts['rows'].keys() - moved))}.")
-    lines += paired_lines(base, side, False) if by_hops else []
-    table = paired_table([line for line in lines if line["row"] in moved])
+        if len(base + side) > 2 and row in methods_of(side):
+            metric = headline(seeds_of(side)[row][0])[0]
+            theirs, ours = by_seed(base, partner, metric), by_seed(side, row, metric)
+            notes.append(f"{HEADINGS[metric]} of {row} by seed: {theirs} in the base, {ours} here.")
+    lines = paired_lines(base, side, False) + (paired_lines(base, side, True) if by_hops else [])
+    moved = {line["row"] for line in lines if line["wins"] or line["losses"]}
+    equal = [row for row in seeds_of(side) if row in facts["rows"] and row not in moved]
+    if equal:
+        notes.append(f"Equal on every question: {', '.join(equal)}.")
+    table = paired_table([line for line in lines if line["row"] not in equal])
     return "; ".join(changes) or "the same settings and source", table, notes
+
+
+def by_seed(side: Seeds, row: Row, metric: str) -> str:
+    return ", ".join(f"{rows.means(scores)[metric]:.1f}" for scores in seeds_of(side)[row])
 
 
 def comparison(sides: list[Seeds], by_hops: bool) -> Output:

@@ -64,26 +64,24 @@ def main(args: argparse.Namespace) -> rows.Output:
     if path.exists() and path.read_bytes() and not re.match(OURS[suffix], path.read_bytes(), re.S):
         raise UserError(f"{path} exists, and is not a report of ours. Name a file that is new.")
 
-    runs = list(map(Run.open, args.runs))
-    series: Series
+    runs = tuple(map(Run.open, args.runs))
+    cautions = compare.cautions(runs)
     losses: Panels = {}
     if args.compare:
-        sides = compare.sides_of(runs)
+        base, *others = sides = compare.sides_of(runs)
         series, losses = of_sides(sides, args.row)
-        cautions = compare.cautions(runs)
-        lines = {
-            name_of(side): compare.paired_lines(sides[0], side, args.by_hops) for side in sides[1:]
-        }
-        records = [{"run": name} | line for name in lines for line in lines[name]]
-    else:
-        if runs:
-            series = {str(row): seeds for row, seeds in compare.seeds_of(runs).items()}
-            cautions = runs[0].cautions()
-        else:
-            file = predictions.read(args)
-            series = {"predictions": [evaluate.by_question(file.examples, file.predictions)]}
-            cautions = file.cautions
+        records = []
+        for side in others:
+            lines = compare.paired_lines(base, side, args.by_hops)
+            records += [{"run": name_of(side)} | line for line in lines]
+    elif runs:
+        series = {str(row): seeds for row, seeds in compare.seeds_of(runs).items()}
         records = score_lines(series, args.by_hops)
+    else:
+        file = predictions.read(args)
+        series = {"predictions": [evaluate.by_question(file.examples, file.predictions)]}
+        records = score_lines(series, args.by_hops)
+        cautions = file.cautions
     if not records or not series:
         raise UserError("there is no score to show. Has the run recalled, and is --row right?")
 
@@ -132,36 +130,42 @@ def name_of(side: compare.Seeds) -> str:
     return f"{start}*" if names[1:] and start else " + ".join(names)
 
 
+def labelled(sides: list[compare.Seeds]) -> dict[compare.Seeds, str]:
+    """Name the sides by their folders or, if just one flag tells them apart, by its values."""
+    flags = {key for side in sides for key in sides[0][0].differences(side[0], ["train-seed"])}
+    if len(flags) == 1:
+        (flag,) = flags
+        values = {side: side[0].values()[flag] for side in sides}
+        if len(set(map(str, values.values()))) == len(sides):
+            # A limit of 0 means all, so it comes last.
+            order = sorted(sides, key=lambda side: (not values[side], values[side] or 0))
+            return {side: f"--{flag} {compare.spelt(flag, values[side])}" for side in order}
+    names = list(map(name_of, sides))
+    if len(set(names)) < len(names):
+        names = [f"{name} ({number})" for number, name in enumerate(names, 1)]
+    return dict(zip(sides, names, strict=True))
+
+
 def of_sides(sides: list[compare.Seeds], wanted: str | None) -> tuple[Series, Panels]:
     """Choose what a comparison plots: each side's methods, or only `wanted` and its partner."""
-    base = sides[0]
-    shown: list[list[Row]] = [[] for _ in sides]
-    for side, chosen in zip(sides[1:], shown[1:], strict=True):
+    base, *others = sides
+    shown: dict[compare.Seeds, list[Row]] = {side: [] for side in sides}
+    for side in others:
         for row, partner in compare.partners(base, side).items():
-            if wanted in (row, partner) if wanted else row in compare.methods_of(side):
-                chosen.append(row)
-                shown[0] += [partner] if partner not in shown[0] else []
-    # If the sides differ in just one flag, its values name them, in their order.
-    names = list(map(name_of, sides))
-    order = list(range(len(sides)))
-    flags = {key for side in sides for key in base[0].differences(side[0], ["train-seed"])}
-    for flag in flags if len(flags) == 1 else ():
-        values = [side[0].values()[flag] for side in sides]
-        if len(set(map(str, values))) == len(sides):
-            names = [f"--{flag} {compare.spelt(flag, value)}" for value in values]
-            order.sort(key=lambda i: (not values[i], values[i] or 0))  # A limit of 0 means all.
-
+            if wanted in (row, partner) or (not wanted and row in compare.methods_of(side)):
+                shown[side].append(row)
+                shown[base].append(partner)
     series: Series = {}
-    curves: dict[str, Curves] = {"loss": {}, "valid_loss": {}}
-    for i, row in [(place, row) for place in order for row in shown[place]]:
-        label = (
-            f"{names[i]}: {row}" if names.count(names[i]) == 1 else f"{names[i]} ({i + 1}): {row}"
-        )
-        series[label] = compare.seeds_of(sides[i])[row]
-        for key in curves:
-            curves[key][label] = [losses_in(read_log(r.path), row.training, key) for r in sides[i]]
-    titles = {"loss": "Training loss", "valid_loss": "Valid loss"}
-    return series, {titles[key]: partial(draw_losses, curves[key]) for key in curves}
+    train: Curves = {}
+    valid: Curves = {}
+    for side, name in labelled(sides).items():
+        logs = [read_log(run.path) for run in side]
+        for row in shown[side]:
+            series[f"{name}: {row}"] = compare.seeds_of(side)[row]
+            train[f"{name}: {row}"] = [losses_in(log, row.training) for log in logs]
+            valid[f"{name}: {row}"] = [losses_in(log, row.training, "valid_loss") for log in logs]
+    titled = {"Training loss": train, "Valid loss": valid}
+    return series, {title: partial(draw_losses, curves) for title, curves in titled.items()}
 
 
 # Figures.
@@ -186,7 +190,9 @@ def draw_scores(dots: list[Record], series: Series, axes: Any) -> None:
         axes.hlines(y, dot["low"], dot["high"], color=colour)
         axes.plot(dot["score"], y, "o", color=colour, clip_on=False)
         axes.text(dot["score"], y - 0.2, f"{dot['score']:.1f}", fontsize=8, ha="center")
-        for seed in series[dot["row"]] if series[dot["row"]][1:] else []:
+        if len(series[dot["row"]]) == 1:
+            continue
+        for seed in series[dot["row"]]:
             part = compare.split_up(seed, bool(dot["hops"]))[dot["hops"] or 0]
             place = (rows.means(part)[dot["metric"]], y + 0.2)
             axes.plot(*place, "o", color=colour, fillstyle="none", markersize=4)
@@ -197,14 +203,11 @@ def draw_scores(dots: list[Record], series: Series, axes: Any) -> None:
 def draw_losses(curves: Curves, axes: Any) -> None:
     """Draw losses by step. The axis is logarithmic, unless a loss is not positive."""
     for i, (label, seeds) in enumerate(curves.items()):
-        for number, losses in enumerate(filter(None, seeds)):
-            look = {
-                "lw": 1,
-                "ls": ("-", "--", ":")[i // 10 % 3],
-                "marker": "." * (len(losses) < 20),
-            }
+        dashes = ("-", "--", ":")[i // 10 % 3]  # There are only ten colours.
+        for losses in filter(None, seeds):
+            marker = "." if len(losses) < 20 else ""
             axes.plot(
-                losses.keys(), losses.values(), f"C{i}", label=None if number else label, **look
+                losses.keys(), losses.values(), f"C{i % 10}{marker}{dashes}", lw=1, label=label
             )
     if axes.lines and all(min(line.get_ydata()) > 0 for line in axes.lines):
         axes.set_yscale("log")
@@ -222,9 +225,8 @@ def drawn(panels: Panels, kind: str, cautions: Sequence[str] = ()) -> bytes:
         depth = math.ceil(len(panels) / columns)
         for number, (title, draw) in enumerate(panels.items(), 1):
             draw(figure.add_subplot(depth, columns, number, title=title))
-        legend = {
-            x.get_label(): x for axes in figure.axes for x in axes.get_legend_handles_labels()[0]
-        }
+        curves = [line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]]
+        legend = {line.get_label(): line for line in curves}  # Each label comes once.
         if legend:
             place: Any = {"loc": "outside lower center", "ncols": max(columns, 2), "frameon": False}
             figure.legend(legend.values(), map(str, legend), **place)
