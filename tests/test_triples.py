@@ -407,6 +407,13 @@ def test_a_doubtful_cell_gets_a_warning_with_its_line(
     )
 
 
+@pytest.mark.parametrize("first", ["Tern,CAPTAIN,O'Reed", "Tern,ｃａｐｔａｉｎ,O’Reed"])
+def test_a_stray_spelling_in_the_first_line_does_not_respell_the_table(tmp_path, first):
+    lines = ["subject,relation,object", first, "Skua,captain,O'Reed", "Auk,captain,O'Reed"]
+    (tmp_path / "t.csv").write_text("\n".join(lines), "utf-8")
+    assert {fact[1:] for fact in read_triples(tmp_path / "t.csv")} == {("captain", "O'Reed")}
+
+
 def test_any_separator_can_be_named(tmp_path):
     for name, separator in {"tab": "\t", "^": "^", "]": "]"}.items():
         path = written(tmp_path, separator.join("sro"), separator.join(["{s}", "{r}", "{o}"]))

@@ -8,7 +8,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -46,24 +46,29 @@ def read_triples(
     lines = _split(path, text, separator or _separator(path, text, 2 if wide is None else 1))
 
     numbers: dict[Triple, int] = {}
-    names: dict[str, str] = {}  # Names that look the same get the spelling of the first.
-    relations: dict[str, str] = {}
     skipped = []
     for number, cells in _long(path, lines, columns) if wide is None else _wide(path, lines, wide):
         place = f"{path}, line {number}"
         if not cells[2] or any(re.fullmatch(NO_VALUE, cell) for cell in cells):
             skipped.append(place)
             continue
-        subject, relation, object_ = (clean_text(cell, "a cell", place) for cell in cells)
-        subject, object_ = (names.setdefault(look(name), name) for name in (subject, object_))
-        relation = relations.setdefault(look(relation).lower(), relation)
-        numbers.setdefault(Triple(subject, relation, object_), number)
+        numbers.setdefault(Triple(*(clean_text(cell, "a cell", place) for cell in cells)), number)
         if len(numbers) > MOST_FACTS:
             raise too_large
     if skipped:
         warn(f"{skipped[0]} has no object, or an error, so it is skipped ({len(skipped)} in all)")
+    # Names keep their letter case, because it may tell two apart. Relations do not.
+    name = _commonest((name for fact in numbers for name in fact[::2]), look)
+    relation = _commonest((fact.relation for fact in numbers), lambda text: look(text).lower())
+    numbers = {Triple(name[s], relation[r], name[o]): n for (s, r, o), n in numbers.items()}
     _check(path, numbers, may_have_ids=bool(columns) or wide is not None)
     return list(numbers)
+
+
+def _commonest(texts: Iterable[str], key: Callable[[str], str]) -> dict[str, str]:
+    """Map each text to the commonest of the spellings that have its key."""
+    usual: dict[str, str] = {}
+    return {text: usual.setdefault(key(text), text) for text, _ in Counter(texts).most_common()}
 
 
 def _separator(path: Path, text: str, least: int) -> str:
