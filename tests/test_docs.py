@@ -155,11 +155,6 @@ def test_the_manuals_lora_lives_in_a_script_that_counts_as_source(checkout):
         ("paper", "2wiki", ["evi_r_star", "exact"]),
         ("lot", "lot", ["evi_r_star", "exact", "em"]),
         ("r4c", "r4c", ["ans_r", "exact"]),
-        ("greedy-2wiki", "2wiki", ["evi_r_star", "exact"]),
-        ("greedy-lot", "lot", ["evi_r_star", "exact"]),
-        ("greedy-r4c", "r4c", ["ans_r", "exact"]),
-        ("balanced", "2wiki", ["evi_r_star", "exact"]),
-        ("cite", "2wiki", ["evi_r_star", "em"]),
     ],
 )
 def test_the_stored_predictions_give_the_documented_figures(
@@ -185,3 +180,13 @@ def test_the_stored_predictions_give_the_documented_figures(
             seeds = [own | {"ans_r": round(own["ans_r"], 1)} for own in seeds]
         cells = [", ".join(f"{own[key]:g}" for own in seeds) for key in metrics]
         assert f"| `{row}` | {' | '.join(cells)} |" in page
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8")) if anchor else [""]
+            slugs = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+            assert anchor in slugs, (page, name, anchor)

@@ -70,7 +70,7 @@ def test_stored_chains_are_counted_by_their_causes(shared, capsys):
         100,
         "--errors",
     ]
-    paths = sorted(ROOT.glob("docs/predictions/greedy-2wiki/icap.seed*"))
+    paths = sorted(ROOT.glob("tests/chains/icap.seed*"))
     seeds = [printed(capsys, "--predictions", p, "--seed", i, *flags) for i, p in enumerate(paths)]
     totals = {cause: sum(seed["causes"][cause] for seed in seeds) for cause in seeds[0]["causes"]}
     assert totals == {"relation": 28, "subject": 16, "object": 4}

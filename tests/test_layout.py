@@ -13,7 +13,7 @@ import prompter
 
 # A file imports only those before it.
 ORDER = """icap errors files settings tokenizer devices model pretrained data corpora search method
-prompter extras pointer checkpoints rows source runs evaluate train attention
+prompter extras pointer checkpoints rows source runs opening evaluate train attention
 compare predictions failures probe ask report tables triples published convert""".split()
 FILES = [*ROOT.glob("*.py"), *ROOT.glob("icap/**/*.py")]
 
@@ -72,6 +72,15 @@ def test_training_the_readmes_python_and_the_tutorial_run_without_the_tools(chec
     assert "evi_r_star" in done.stdout and "That is right" in done.stdout, done.stderr
 
 
+def test_the_files_that_the_readme_says_to_copy_are_those_that_the_prompter_needs():
+    needed = {"prompter"}
+    for name in reversed(ORDER):  # A file imports only those before it, so one pass is enough.
+        for path in [path for path in FILES if path.stem == name and name in needed]:
+            needed |= imported(path)
+    text = re.search(r"(?s)loop of your own, (.*?)\n\n", (ROOT / "README.md").read_text("utf-8"))[1]
+    assert {*re.findall(r"`(\w+)\.py`", text)} == needed - {"icap"} | {"__init__"}
+
+
 def test_the_readmes_map_names_the_files_that_there_are():
     section = (ROOT / "README.md").read_text("utf-8").partition("## Reading the code")[2]
     assert {*re.findall(r"(?m)^\| `(\w+)\.py`", section)} == {*icap.ROOT_MODULES} - {"convert"}
@@ -81,3 +90,9 @@ def test_the_readmes_map_names_the_files_that_there_are():
 
 def test_a_checkout_has_one_copy_of_each_module():
     assert icap.prompter is prompter
+
+
+def test_the_source_does_not_grow():
+    """Lower this number when you can. To add something, first take something out."""
+    paths = [*FILES, *ROOT.glob("scripts/*.py")]
+    assert sum(len(path.read_bytes().splitlines()) for path in paths) <= 8000
