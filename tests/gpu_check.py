@@ -1,4 +1,4 @@
-"""`make gpu-check`: the CUDA tests, a run that is killed and resumed, and the benchmark.
+"""`make gpu-check`: the CUDA tests, a run that is killed and resumed, the benchmark and a profile.
 
 It downloads nothing. With ICAP_CHECK=cpu it rehearses at small shapes.
 """
@@ -8,11 +8,18 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import ROOT
+
+import data
+import train
+from icap import corpora, devices
+from prompter import ICap
+from scripts import bench
 
 DEVICE = os.environ.get("ICAP_CHECK", "cuda")
 SECONDS = 300  # A part that takes longer has failed.
@@ -64,3 +71,34 @@ def test_benchmark(noted, flags):
     command = f"-m scripts.bench --json --device {DEVICE} --random {RESULTS['shape']} {flags}"
     noted |= json.loads(python(*command.split()))
     assert noted["train_vs_peer"] > 0
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA GPU")
+def test_profile(noted):
+    """Measure the share of iCAP's training step in which the GPU is busy."""
+    shape, _, size, *_ = RESULTS["shape"].split()
+    machine, world = devices.Machine.on("cuda"), corpora.load_dataset("world")
+    icap = ICap(replace(bench._parts(shape, world), lengths=bench.AUTHORS_PROMPTS)).cuda()
+    optimizer = train.build_optimizer(icap, lr=0.0)
+    scaler = torch.GradScaler(enabled=machine.dtype == torch.float16)
+    pairs = data.step_pairs(world.splits["train"])
+    batches = [batch for _, batch, _ in data.epochs(pairs, int(size), "profile", 0, 20)]
+
+    def milliseconds_per_step():
+        began = time.perf_counter()
+        for batch in batches:
+            train.backward(icap, icap, batch, machine, scaler)
+            train.update(icap, optimizer, scaler)
+        torch.cuda.synchronize()
+        return 1000 * (time.perf_counter() - began) / len(batches)
+
+    with devices.held_in(machine.dtype, icap.frozen_matrices()):
+        milliseconds_per_step()  # This only warms up.
+        noted["step_ms"] = milliseconds_per_step()  # The profiler would slow the CPU down.
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            milliseconds_per_step()
+    kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    noted["kernels"] = len(kernels) / len(batches)
+    noted["busy_ms"] = sum(kernel.device_time for kernel in kernels) / 1000 / len(batches)
+    noted["busy_share"] = noted["busy_ms"] / noted["step_ms"]
+    assert 0 < noted["busy_share"] < 1.1
